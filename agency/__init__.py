@@ -1,0 +1,72 @@
+"""Async LLM agents that you can read, trust and run by the thousand."""
+
+from agency.agent import Agent
+from agency.client import Client, Delta, Reply, Request, ToolSpec, Usage
+from agency.config import Config, Options
+from agency.errors import (
+    AgencyError,
+    AuthError,
+    BillingError,
+    BudgetError,
+    CacheMissError,
+    ContextOverflowError,
+    IncompleteReplyError,
+    LimitError,
+    MemoryLimitError,
+    OutputError,
+    Paused,
+    RequestError,
+    StepLimitError,
+    ToolError,
+    TransientError,
+)
+from agency.events import Event
+from agency.memory import BufferMemory, SummarizerMemory, TokenBufferMemory
+from agency.messages import Attachment, Message, ToolCall
+from agency.templated import Templated
+from agency.tokens import NaiveTokenCounter, TiktokenCounter, estimate_tokens
+from agency.wrappers import Cache, Cached, DiskCache, MemoryCache, RateLimiting, Retrying
+
+__all__ = [
+    "AgencyError",
+    "Agent",
+    "Attachment",
+    "AuthError",
+    "BillingError",
+    "BudgetError",
+    "BufferMemory",
+    "Cache",
+    "CacheMissError",
+    "Cached",
+    "Client",
+    "Config",
+    "ContextOverflowError",
+    "Delta",
+    "DiskCache",
+    "Event",
+    "IncompleteReplyError",
+    "LimitError",
+    "MemoryCache",
+    "MemoryLimitError",
+    "Message",
+    "NaiveTokenCounter",
+    "Options",
+    "OutputError",
+    "Paused",
+    "RateLimiting",
+    "Reply",
+    "Request",
+    "RequestError",
+    "Retrying",
+    "StepLimitError",
+    "SummarizerMemory",
+    "Templated",
+    "TiktokenCounter",
+    "TokenBufferMemory",
+    "ToolCall",
+    "ToolError",
+    "ToolSpec",
+    "TransientError",
+    "Usage",
+    "estimate_tokens",
+]

@@ -1,0 +1,47 @@
+"""Checks of arguments, so that nonsense fails where it was written."""
+
+import importlib
+import math
+from types import ModuleType
+
+from agency.errors import MissingExtraError
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: object, *, zero_allowed: bool = False) -> None:
+    if isinstance(value, int | float) and not isinstance(value, bool):  # noqa: SIM102
+        if math.isfinite(value) and (value > 0 or (zero_allowed and value == 0)):
+            return
+    bound = "zero or more" if zero_allowed else "above zero"
+    raise ValueError(f"{name} must be a finite number, {bound}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_client(holder: str, client: object) -> None:
+    if hasattr(client, "respond"):
+        raise TypeError(
+            f"{holder} takes a client, not an Agent. Wrap the provider, then give the result to the "
+            "agent: Agent(name, client=Retrying(provider))."
+        )
+    if isinstance(client, type) or not callable(getattr(client, "complete", None)):
+        raise TypeError(
+            f"{holder} needs a client, which is an object with `async complete(request)` such as OpenAI() "
+            f'or connect("provider:model"). It got {type(client).__name__}.'
+        )
+
+
+def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{feature} needs the {extra!r} extra ({error}). Run: pip install 'agency-llm[{extra}]'"
+        ) from error

@@ -1,0 +1,17 @@
+"""Making text safe to encode and to show."""
+
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def mend(text: str) -> str:
+    """Join surrogate pairs and replace lone surrogates, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def printable(text: str) -> str:
+    """Remove the control characters that a terminal would obey. Newlines and tabs stay."""
+    return _CONTROL.sub("", mend(text))

@@ -1,0 +1,20 @@
+"""Choosing a command."""
+
+import argparse
+from importlib.metadata import version
+
+from agency.cli import _chat
+from agency.cli._script import run_script
+
+_COMMANDS = {"chat": _chat}
+
+
+def main() -> None:
+    """Run the `agency` command."""
+    parser = argparse.ArgumentParser(prog="agency", description="Talk to language models through agents.")
+    parser.add_argument("--version", action="version", version=version("agency-llm"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    arguments = parser.parse_args()
+    run_script(lambda: _COMMANDS[arguments.command].run(arguments))

@@ -1,0 +1,36 @@
+"""The flags that every command has, and the agent that they describe."""
+
+import argparse
+from typing import Unpack
+
+from agency import Agent, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
+from agency.cli._script import open_model
+from agency.providers import Local
+
+# A tiny model may never stop by itself.
+_LOCAL_MAX_TOKENS = 400
+
+
+def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="provider:model (default: $AGENCY_MODEL, else a tiny local model)")
+    parser.add_argument("--base-url", metavar="URL", help="the server to use in place of the provider's own")
+    parser.add_argument("--max-tokens", type=int, metavar="N", help="the limit on one reply")
+    parser.add_argument("--temperature", type=float, metavar="T", help="how freely the model samples")
+    parser.add_argument(
+        "--memory", type=int, metavar="TOKENS", help="forget the oldest messages past this size"
+    )
+    parser.add_argument("--cache", metavar="FOLDER", help="answer repeated requests from this folder")
+
+
+def make_agent(name: str, arguments: argparse.Namespace, **options: Unpack[Options]) -> Agent:
+    if arguments.memory is not None:
+        options["memory"] = TokenBufferMemory(arguments.memory)
+    provider = open_model(arguments.model, **({"base_url": arguments.base_url} if arguments.base_url else {}))
+    client: Client = Retrying(provider, attempts=3, deadline=120)
+    if arguments.cache:
+        client = Cached(client, DiskCache(arguments.cache))
+    options["temperature"] = arguments.temperature
+    options["max_tokens"] = arguments.max_tokens
+    if arguments.max_tokens is None and isinstance(provider, Local):
+        options["max_tokens"] = _LOCAL_MAX_TOKENS
+    return Agent(name, client=client, **options)

@@ -1,0 +1,82 @@
+"""What every command and example does at its start and at its end."""
+
+import asyncio
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, NoReturn
+
+from agency._text import printable
+from agency.errors import AgencyError
+from agency.providers import connect
+from agency.providers._base import Provider
+
+DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_mid_line = False
+
+
+def open_model(name: str | None = None, **arguments: Any) -> Provider:
+    """Connect to `name`, else to `AGENCY_MODEL`, else to a tiny local model, saying so on standard error."""
+    name = name or os.environ.get("AGENCY_MODEL") or DEFAULT_MODEL
+    provider = connect(name, **arguments)
+    if name == DEFAULT_MODEL:
+        note(
+            "Using a tiny local model that only shows the mechanics. For a better one, pass "
+            "--model provider:model (such as openai:gpt-6-luna) or set AGENCY_MODEL."
+        )
+    return provider
+
+
+def show(text: str) -> None:
+    """Write text to standard output at once, without the control characters that a terminal would obey."""
+    global _mid_line
+    if text := printable(text):
+        _mid_line = not text.endswith("\n")
+        print(text, end="", flush=True)
+
+
+def note(text: str) -> None:
+    """Write one line to standard error."""
+    if _mid_line and sys.stdout.isatty():
+        show("\n")
+    print(printable(" ".join(text.split())), file=sys.stderr, flush=True)
+
+
+def run_script(main: Callable[[], Coroutine[Any, Any, int | None]]) -> NoReturn:
+    """Read `.env`, run an async `main` and exit with the status that it returns.
+
+    A failure that the user can mend is printed as one line, with status 1.
+    """
+    logging.basicConfig(level=logging.WARNING, handlers=[_NoteHandler()])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        _load_env(Path(".env"))
+        sys.exit(asyncio.run(main()))
+    except BrokenPipeError:  # The reader left, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (AgencyError, ValueError, OSError) as error:
+        note(f"error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _load_env(path: Path) -> None:
+    from dotenv import load_dotenv
+
+    try:
+        load_dotenv(path, encoding="utf-8-sig")
+    except ValueError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f" {record.exc_info[1]!r}" if record.exc_info else ""
+        note(f"{record.levelname.lower()}: {record.getMessage()}{cause}")

@@ -1,0 +1,268 @@
+"""The seam between agents and models: a `Request` goes in, a `Reply` comes back."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+from agency._records import read_fields, without_unset
+from agency.messages import Message
+
+Finish = Literal["stop", "length", "tool_calls", "refusal"]
+
+_FINISHES = ("stop", "length", "tool_calls", "refusal")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a streamed reply.
+
+    Attributes:
+        text: More of the answer.
+        reasoning: More of the model's visible thinking.
+    """
+
+    text: str = ""
+    reasoning: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the piece as JSON values."""
+        return without_unset(text=self.text, reasoning=self.reasoning)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        return cls(**read_fields("delta", data, (), text=str, reasoning=str))
+
+
+Sink = Callable[[Delta], Awaitable[None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolSpec:
+    """What a model is told about a tool.
+
+    Attributes:
+        name: What the model calls it by.
+        description: What it does and when to use it.
+        schema: The JSON Schema of its arguments, an object.
+    """
+
+    name: str
+    description: str
+    schema: Mapping[str, Any] = field(hash=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the definition as JSON values."""
+        return {"name": self.name, "description": self.description, "schema": dict(self.schema)}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "ToolSpec":
+        """Rebuild what `to_dict` returned."""
+        required = ("name", "description", "schema")
+        return ToolSpec(**read_fields("tool", data, required, name=str, description=str, schema=dict))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One call to a model. A field that is not set is not sent.
+
+    Attributes:
+        model: The model's name. Unset, the provider's default is used.
+        messages: The history.
+        tools: The tools that the model may call.
+        tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name.
+        output_schema: A JSON Schema, of an object, that the answer must follow.
+        max_tokens: The most tokens that the reply may take, reasoning included.
+        temperature: How freely the model samples.
+        stop: Texts at which the reply ends.
+        params: Further fields of the request body, sent as they are.
+        sample: Tells otherwise equal requests apart in a cache. It is not sent.
+        sink: Gets each `Delta`, and so makes the call a streamed one. It is no part of equality,
+            `to_dict` or a cache key.
+    """
+
+    model: str | None = None
+    messages: Sequence[Message] = ()
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: str | None = None
+    output_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    max_tokens: int | None = None
+    temperature: float | None = None
+    stop: Sequence[str] = ()
+    params: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    sample: int | None = None
+    sink: Sink | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # A Tool is a ToolSpec that can also be run; a request holds only what the model sees.
+        specs = tuple(ToolSpec(name=t.name, description=t.description, schema=t.schema) for t in self.tools)
+        object.__setattr__(self, "tools", specs)
+        object.__setattr__(self, "messages", tuple(self.messages))
+        object.__setattr__(self, "stop", as_stops(self.stop))
+        object.__setattr__(self, "params", dict(self.params or {}))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the request as JSON values, without its unset fields."""
+        return without_unset(
+            model=self.model,
+            messages=[message.to_dict() for message in self.messages],
+            tools=[tool.to_dict() for tool in self.tools],
+            tool_choice=self.tool_choice,
+            output_schema=self.output_schema,
+            max_tokens=self.max_tokens,
+            temperature=None if self.temperature is None else float(self.temperature),
+            stop=list(self.stop),
+            params=self.params,
+            sample=self.sample,
+        )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        fields = read_fields(
+            "request",
+            data,
+            (),
+            model=str,
+            messages=list,
+            tools=list,
+            tool_choice=str,
+            output_schema=dict,
+            max_tokens=int,
+            temperature=(int, float),
+            stop=list,
+            params=dict,
+            sample=int,
+        )
+        fields["messages"] = [Message.from_dict(item) for item in fields.get("messages", ())]
+        fields["tools"] = [ToolSpec.from_dict(item) for item in fields.get("tools", ())]
+        return cls(**fields)
+
+
+def as_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Read one stop text, or several, as a tuple."""
+    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if not all(isinstance(text, str) and text for text in stops):
+        raise ValueError(f"stop must be a non-empty text or a list of them, not {stop!r}.")
+    return stops
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens, as the provider counted them. Two usages add with `+`.
+
+    Attributes:
+        input_tokens: All that the model read, cached tokens included.
+        output_tokens: All that the model wrote, reasoning included.
+        cache_read_tokens: The input tokens read from the provider's prompt cache.
+        cache_write_tokens: The input tokens written to the provider's prompt cache.
+        reasoning_tokens: The output tokens spent on thinking.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    _: KW_ONLY
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the counts that are not zero."""
+        return {name: count for name, count in vars(self).items() if count}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        return cls(**read_fields("usage", data, (), **dict.fromkeys(cls.__dataclass_fields__, int)))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A model's whole answer to one request.
+
+    Attributes:
+        message: The assistant message.
+        finish: Why it ended: `"stop"`, `"length"`, `"tool_calls"` or `"refusal"`.
+        usage: What it took to make. A cached reply keeps the usage of the call that made it.
+        model: The model that answered, as the server names it.
+        cached: Whether it came from a cache, and so cost nothing.
+        fallback: Whether it came from a later client of a `Fallback`.
+    """
+
+    message: Message
+    _: KW_ONLY
+    finish: Finish = "stop"
+    usage: Usage = Usage()
+    model: str | None = None
+    cached: bool = False
+    fallback: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.message, Message) or self.message.role != "assistant":
+            raise ValueError("A reply's message must be a Message with the role 'assistant'.")
+        if self.finish not in _FINISHES:
+            raise ValueError(f"A reply's finish must be one of {', '.join(_FINISHES)}, not {self.finish!r}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the reply as JSON values, without its unset fields."""
+        return without_unset(
+            message=self.message.to_dict(),
+            finish=self.finish,
+            usage=self.usage.to_dict(),
+            model=self.model,
+            cached=self.cached,
+            fallback=self.fallback,
+        )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        fields = read_fields(
+            "reply",
+            data,
+            ("message",),
+            message=dict,
+            finish=str,
+            usage=dict,
+            model=str,
+            cached=bool,
+            fallback=bool,
+        )
+        fields["message"] = Message.from_dict(fields["message"])
+        fields["usage"] = Usage.from_dict(fields.get("usage", {}))
+        return cls(**fields)
+
+
+class Client(Protocol):
+    """Anything that answers requests: a provider, a wrapper or a fake.
+
+    By convention a provider also has `endpoint` and `model`, and a wrapper keeps its inner client as
+    `client`. That is how a cache or a budget learns what is behind it.
+    """
+
+    async def complete(self, request: Request) -> Reply:
+        """Answer the request. If it has a sink, give the sink all of the reply's text first."""
+        ...
+
+
+class Metered:
+    """A client that reports what each call cost. A memory gets the agent's client inside one."""
+
+    def __init__(self, client: Client, spend: Callable[[Usage], None]) -> None:
+        self.client = client
+        self.spend = spend
+
+    async def complete(self, request: Request) -> Reply:
+        reply = await self.client.complete(request)
+        if not reply.cached:
+            self.spend(reply.usage)
+        return reply

@@ -1,0 +1,97 @@
+"""An agent's options."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Protocol, TypedDict
+
+from agency._checks import check_client, check_count, check_number
+from agency.client import Client, ToolSpec, as_stops
+from agency.events import EventHandler
+from agency.messages import Message, ToolCall
+
+
+class TextFile(Protocol):
+    def write(self, text: str, /) -> object: ...
+
+
+Stream = TextFile | Callable[[str], object]
+Memory = Callable[[Sequence[Message], "Config"], Awaitable[Sequence[Message]]]
+Approve = Callable[[ToolCall], bool | Awaitable[bool]]
+
+
+class Options(TypedDict, total=False):
+    """What `Agent(...)`, `respond` and `fork` take. None unsets an option, and an unset one is not sent.
+
+    Attributes:
+        model: The model's name, in place of the provider's default.
+        max_tokens: The most tokens that one reply may take.
+        temperature: How freely the model samples.
+        stop: A text, or several, at which a reply ends.
+        params: Further fields of the request body, sent as they are.
+        memory: An async callable `(messages, config) -> messages` that runs before each request.
+        stream: A text file, or a sync or async callable, that gets the text as it arrives.
+        tools: Functions or `Tool`s that the model may call.
+        tool_choice: `"auto"`, `"none"`, or, for a turn's first request, `"required"` or a tool's name.
+        max_steps: The most rounds of tool calls in one turn. The default is 20.
+        approve: A sync or async callable that says whether a `ToolCall` may run, or raises `Paused`.
+        on_event: A sync or async callable that gets each `Event`. Replies are then streamed.
+    """
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    stop: str | Sequence[str] | None
+    params: Mapping[str, Any] | None
+    memory: Memory | None
+    stream: Stream | None
+    tools: Sequence[ToolSpec | Callable[..., Any]] | None
+    tool_choice: str | None
+    max_steps: int | None
+    approve: Approve | None
+    on_event: EventHandler | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """An agent's name, client and conversation id, and the value of each of its `Options`."""
+
+    name: str
+    client: Client
+    conversation: str
+    model: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    stop: Sequence[str] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    memory: Memory | None = None
+    stream: Stream | None = None
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: str | None = None
+    max_steps: int = 20
+    approve: Approve | None = None
+    on_event: EventHandler | None = None
+
+    def __post_init__(self) -> None:
+        check_client("An Agent", self.client)
+        for name in ("name", "conversation"):
+            if not isinstance(getattr(self, name), str) or not getattr(self, name):
+                raise ValueError(f"An agent's {name} must be a non-empty text, not {getattr(self, name)!r}.")
+        if self.model is not None and not (isinstance(self.model, str) and self.model):
+            raise ValueError(f"model must be a model's name, not {self.model!r}.")
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens)
+        if self.temperature is not None:
+            check_number("temperature", self.temperature, zero_allowed=True)
+        check_count("max_steps", self.max_steps)
+        for name in ("memory", "approve", "on_event"):
+            value = getattr(self, name)
+            if value is not None and (not callable(value) or isinstance(value, type)):
+                raise TypeError(f"{name} must be a function or a callable object, not {value!r}.")
+        if self.stream is not None and not (callable(self.stream) or hasattr(self.stream, "write")):
+            raise TypeError(f"stream must be a text file such as sys.stdout, or a callable: {self.stream!r}.")
+        if not isinstance(self.params, Mapping):
+            raise TypeError(f"params must be a dict, not {type(self.params).__name__}.")
+        object.__setattr__(self, "stop", as_stops(self.stop))
+        object.__setattr__(self, "params", MappingProxyType(dict(self.params)))
+        object.__setattr__(self, "tools", tuple(self.tools))

@@ -1,0 +1,110 @@
+"""Everything that can go wrong, as one tree.
+
+```
+AgencyError
+  TransientError           the only kind worth retrying
+    IncompleteReplyError
+  AuthError  BillingError  RequestError  ContextOverflowError  OutputError
+  CacheMissError  ToolError  Paused
+  LimitError
+    StepLimitError  BudgetError  MemoryLimitError
+```
+
+A nonsense argument, such as `BufferMemory(0)`, is a plain `ValueError` or `TypeError`.
+"""
+
+
+class AgencyError(Exception):
+    """The root of the library's errors."""
+
+
+class TransientError(AgencyError):
+    """A failure that may pass: throttling, overload, a timeout or a lost connection.
+
+    Attributes:
+        retry_after: The seconds that the server asked us to wait, if it did.
+    """
+
+    def __init__(self, message: str = "", *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class IncompleteReplyError(TransientError):
+    """A reply began and did not finish.
+
+    Attributes:
+        partial: The text that had arrived.
+    """
+
+    def __init__(self, message: str = "", *, partial: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message, retry_after=retry_after)
+        self.partial = partial
+
+
+class AuthError(AgencyError):
+    """The key is missing, wrong or not allowed to do this."""
+
+
+class BillingError(AgencyError):
+    """The account is out of money or has reached a spending cap."""
+
+
+class RequestError(AgencyError):
+    """The request cannot succeed as it is."""
+
+
+class ContextOverflowError(AgencyError):
+    """The request is longer than the model's context."""
+
+
+class OutputError(AgencyError):
+    """The model did not produce what was asked for.
+
+    Attributes:
+        text: What it wrote instead.
+    """
+
+    def __init__(self, message: str = "", *, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
+class CacheMissError(AgencyError):
+    """A replay-only cache has no reply for this request."""
+
+
+class ToolError(AgencyError):
+    """Raise this in a tool to show the model the whole message."""
+
+
+class Paused(AgencyError):
+    """Raise this in `approve` to end the turn until a person has decided."""
+
+
+class LimitError(AgencyError):
+    """A limit that the program set was reached."""
+
+
+class StepLimitError(LimitError):
+    """The turn used `max_steps` requests without an answer."""
+
+
+class BudgetError(LimitError):
+    """The budget cannot pay for this call."""
+
+
+class MemoryLimitError(LimitError):
+    """The messages that must be sent do not fit in the memory's limit."""
+
+
+class FormatError(AgencyError, ValueError):
+    """Stored data is damaged, or was written by a newer release."""
+
+
+class BusyError(AgencyError, RuntimeError):
+    """The agent is in the middle of a turn."""
+
+
+class MissingExtraError(AgencyError, ImportError):
+    """A feature needs a package that is not installed."""

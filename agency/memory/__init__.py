@@ -1,0 +1,6 @@
+"""Memories: async callables `(messages, config) -> messages` that run before each request."""
+
+from agency.memory.buffer import BufferMemory, TokenBufferMemory
+from agency.memory.summarizer import SummarizerMemory
+
+__all__ = ["BufferMemory", "SummarizerMemory", "TokenBufferMemory"]

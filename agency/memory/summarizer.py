@@ -1,0 +1,149 @@
+"""A memory that replaces the oldest messages with a summary."""
+
+from collections.abc import Sequence
+
+from agency._checks import check_client, check_count
+from agency._templates import Template
+from agency.client import Client, Metered, Request
+from agency.config import Config
+from agency.errors import MemoryLimitError, OutputError
+from agency.memory._window import Window
+from agency.messages import Message
+from agency.tokens import Counter, MessageCounter, estimate_tokens
+
+SUMMARY_PROMPT = """\
+{% if summary %}
+Notes on a conversation so far:
+{{ summary }}
+
+{% endif %}
+{% if transcript %}
+Messages to add to the notes:
+{{ transcript }}
+
+{% endif %}
+Write the notes afresh in at most {{ words }} words. Keep names, numbers, decisions and open questions. \
+Reply with the notes only."""
+
+_ORIGIN = "summary"
+_HEADING = "Earlier in this conversation:\n"
+_LEAST_BATCH_TOKENS = 4000
+_SHORTENINGS = 2
+
+
+class SummarizerMemory:
+    """When the history passes `max_tokens`, has a model fold its oldest part into a running summary.
+
+    It then frees about half of the room, so that summaries are occasional. If a summary fails, is empty
+    or is cut off, the turn raises and the history stays as it was.
+
+    Args:
+        max_tokens: The limit on the request, summary included.
+        counter: A function from a text to its number of tokens.
+        template: The Jinja prompt. It gets the earlier `summary`, the `messages` to add, those as a
+            `transcript`, and a limit in `words`.
+        client: Writes the summaries. The default is the agent's client.
+        model: The model for summaries. The default is the agent's, or that of `client` if given.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        *,
+        counter: Counter = estimate_tokens,
+        template: str = SUMMARY_PROMPT,
+        client: Client | None = None,
+        model: str | None = None,
+    ) -> None:
+        check_count("SummarizerMemory's max_tokens", max_tokens)
+        if client is not None:
+            check_client("SummarizerMemory", client)
+        self._max_tokens = max_tokens
+        self._counter = MessageCounter(counter)
+        self._template = Template("summary", template)
+        self._client = client
+        self._model = model
+
+    async def __call__(self, messages: Sequence[Message], config: Config) -> list[Message]:
+        earlier = [message for message in messages if message.origin == _ORIGIN]
+        rest = [message for message in messages if message.origin != _ORIGIN]
+        costs = await self._counter.count(rest)
+        tools = sum(await self._counter.count(config.tools))
+        window = Window(rest, costs, reserved=tools)
+        window.check(self._max_tokens, "tokens")
+        if tools + sum(costs) + sum(await self._counter.count(earlier)) <= self._max_tokens:
+            kept, _ = window.split(self._max_tokens)
+            return _after_system_messages(earlier, kept)
+
+        # A quarter of the room is for recent messages and a quarter for the summary.
+        room = self._max_tokens - window.required
+        kept, dropped = window.split(window.required + room // 4)
+        free = self._max_tokens - tools - sum(await self._counter.count(kept))
+        if await self._cost("") >= free:
+            raise self._no_room(free)
+        words = max(5, min(room // 8, 1000))
+        summary = "\n".join(message.text.removeprefix(_HEADING) for message in earlier)
+        for batch in await self._batches(dropped):
+            summary = await self._summarize(summary, batch, words, config)
+
+        for _ in range(_SHORTENINGS):
+            if await self._cost(summary) <= free:
+                break
+            words = max(5, words // 2)
+            summary = await self._summarize(summary, [], words, config)
+        if await self._cost(summary) > free:
+            raise self._no_room(free)
+        return _after_system_messages([_summary_message(summary)], kept)
+
+    async def _batches(self, messages: list[Message]) -> list[list[Message]]:
+        """Split a long backlog, such as a loaded history, so that each request fits a model's context."""
+        batches: list[list[Message]] = []
+        room = 0
+        for message, cost in zip(messages, await self._counter.count(messages), strict=True):
+            if not batches or cost > room:
+                batches.append([])
+                room = max(self._max_tokens, _LEAST_BATCH_TOKENS)
+            batches[-1].append(message)
+            room -= cost
+        return batches
+
+    async def _summarize(self, summary: str, messages: list[Message], words: int, config: Config) -> str:
+        transcript = "\n".join(transcribe(message) for message in messages)
+        data = {"summary": summary, "messages": messages, "transcript": transcript, "words": words}
+        client, model = config.client, self._model or config.model
+        if self._client is not None:
+            model = self._model
+            client = Metered(self._client, client.spend) if isinstance(client, Metered) else self._client
+        prompt = Message("user", self._template.render(data))
+        reply = await client.complete(Request(model=model, messages=[prompt]))
+        text = reply.message.text.strip()
+        if reply.finish != "stop" or not text:
+            problem = f"ended with {reply.finish!r}" if reply.finish != "stop" else "was empty"
+            raise OutputError(f"The summary {problem}, so the history was left as it is.", text=text)
+        return text
+
+    async def _cost(self, summary: str) -> int:
+        return sum(await self._counter.count([_summary_message(summary)]))
+
+    def _no_room(self, free: int) -> MemoryLimitError:
+        return MemoryLimitError(
+            f"No summary fits in the {free} tokens that are left of SummarizerMemory's {self._max_tokens}. "
+            "Raise the limit."
+        )
+
+
+def transcribe(message: Message) -> str:
+    """Write a message as a line of a transcript."""
+    parts = [f"{message.role}: {message.text}"]
+    parts += [f"[attached {attachment.media_type}]" for attachment in message.attachments]
+    parts += [f"[called {call.name} with {call.arguments}]" for call in message.tool_calls]
+    return " ".join(parts)
+
+
+def _summary_message(summary: str) -> Message:
+    return Message("system", _HEADING + summary, origin=_ORIGIN)
+
+
+def _after_system_messages(notes: list[Message], messages: list[Message]) -> list[Message]:
+    at = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    return messages[:at] + notes + messages[at:]

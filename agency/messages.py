@@ -1,0 +1,184 @@
+"""What a conversation is made of."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from agency._records import read_fields, without_unset
+from agency._text import mend
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+_ROLES = ("system", "user", "assistant", "tool")
+_MEDIA_TYPES = {
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".pdf": "application/pdf",
+}
+_MAX_ATTACHMENT_BYTES = 50 * 2**20
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A PNG, JPEG, GIF or WebP image, or a PDF, of at most 50 MiB.
+
+    Attributes:
+        data: The file's bytes.
+        media_type: Such as `"image/png"` or `"application/pdf"`.
+    """
+
+    data: bytes = field(repr=False)
+    media_type: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes):
+            raise TypeError("An attachment's data must be bytes. For a file, use Attachment.from_path().")
+        if self.media_type not in _MEDIA_TYPES.values():
+            raise ValueError(f"Cannot attach {self.media_type!r}: use a PNG, JPEG, GIF, WebP or PDF.")
+        if not self.data:
+            raise ValueError("Cannot attach an empty file.")
+        if len(self.data) > _MAX_ATTACHMENT_BYTES:
+            raise ValueError("Cannot attach a file of more than 50 MiB.")
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file. Its extension gives the media type."""
+        media_type = _MEDIA_TYPES.get(Path(path).suffix.lower())
+        if media_type is None:
+            raise ValueError(f"Cannot attach {path}: its name must end in one of {', '.join(_MEDIA_TYPES)}.")
+        with open(path, "rb") as file:
+            return cls(file.read(_MAX_ATTACHMENT_BYTES + 1), media_type)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the attachment as JSON values, with its data in base64."""
+        return {"data": base64.b64encode(self.data).decode(), "media_type": self.media_type}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        fields = read_fields("attachment", data, ("data", "media_type"), data=str, media_type=str)
+        return cls(base64.b64decode(fields["data"], validate=True), fields["media_type"])
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's request to run a tool.
+
+    Attributes:
+        id: What the result refers to.
+        name: The tool's name.
+        arguments: JSON text, as the model wrote it. It may be invalid.
+    """
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+    def __post_init__(self) -> None:
+        for name in ("id", "name", "arguments"):
+            value = getattr(self, name)
+            if not isinstance(value, str):
+                raise TypeError(f"A tool call's {name} must be text, not {type(value).__name__}.")
+            object.__setattr__(self, name, mend(value))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the call as JSON values."""
+        return {"id": self.id, "name": self.name, "arguments": self.arguments}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        return cls(**read_fields("tool call", data, ("id", "name"), id=str, name=str, arguments=str))
+
+
+@dataclass(frozen=True)
+class Message:
+    """One entry of a history.
+
+    Attributes:
+        role: `"system"`, `"user"`, `"assistant"` or `"tool"`.
+        text: What was said. Lone surrogates, which UTF-8 cannot hold, become U+FFFD.
+        attachments: The images and PDFs of a user message.
+        tool_calls: The calls that an assistant message asks for.
+        tool_call_id: The call that a tool message answers.
+        is_error: Whether a tool message reports a failure.
+        reasoning: The model's visible thinking, apart from its answer.
+        origin: None for what the user or the model said; otherwise the part of the library that
+            wrote the message, such as `"summary"`.
+        provider_data: Opaque JSON values, such as signatures, that the provider wants back.
+    """
+
+    role: Role
+    text: str = ""
+    _: KW_ONLY
+    attachments: Sequence[Attachment] = ()
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    is_error: bool = False
+    reasoning: str | None = None
+    origin: str | None = None
+    provider_data: Mapping[str, Any] | None = field(default=None, hash=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.role not in _ROLES:
+            raise ValueError(f"A message's role must be one of {', '.join(_ROLES)}, not {self.role!r}.")
+        if not isinstance(self.text, str):
+            raise TypeError(f"A message's text must be a str, not {type(self.text).__name__}.")
+        if (self.role == "tool") != bool(self.tool_call_id):
+            raise ValueError("A tool message needs a tool_call_id, and no other message takes one.")
+        if self.attachments and self.role != "user":
+            raise ValueError("Only a user message can have attachments.")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("Only an assistant message can have tool calls.")
+        for attachment in self.attachments:
+            if not isinstance(attachment, Attachment):
+                raise TypeError("An attachment must be an Attachment, such as Attachment.from_path(path).")
+        object.__setattr__(self, "text", mend(self.text))
+        object.__setattr__(self, "attachments", tuple(self.attachments))
+        object.__setattr__(self, "tool_calls", tuple(self.tool_calls))
+        object.__setattr__(self, "reasoning", mend(self.reasoning) if self.reasoning else None)
+        object.__setattr__(self, "provider_data", self.provider_data or None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the message as JSON values, without its unset fields."""
+        data: dict[str, Any] = {"role": self.role, "text": self.text}
+        if self.attachments:
+            data["attachments"] = [attachment.to_dict() for attachment in self.attachments]
+        if self.tool_calls:
+            data["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        if self.tool_call_id or self.is_error or self.reasoning or self.origin or self.provider_data:
+            data |= without_unset(
+                tool_call_id=self.tool_call_id,
+                is_error=self.is_error,
+                reasoning=self.reasoning,
+                origin=self.origin,
+                provider_data=self.provider_data,
+            )
+        return data
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned. Anything else raises `ValueError`."""
+        fields = read_fields(
+            "message",
+            data,
+            ("role",),
+            role=str,
+            text=str,
+            attachments=list,
+            tool_calls=list,
+            tool_call_id=str,
+            is_error=bool,
+            reasoning=str,
+            origin=str,
+            provider_data=dict,
+        )
+        fields["attachments"] = [Attachment.from_dict(item) for item in fields.get("attachments", ())]
+        fields["tool_calls"] = [ToolCall.from_dict(item) for item in fields.get("tool_calls", ())]
+        return cls(**fields)

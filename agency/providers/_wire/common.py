@@ -1,0 +1,128 @@
+"""What the wire formats share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from agency._checks import check_choice
+from agency.client import Delta, Finish, Reply, Request, Usage
+from agency.messages import Attachment, Message, ToolCall
+
+Json = dict[str, Any]
+SendReasoning = Literal["tool_calls", "always", "never"]
+
+OPENING_TURN = Message("user", "Begin.", origin="provider")
+CLOSING_TURN = Message("user", "Continue.", origin="provider")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Where a request is going.
+
+    Attributes:
+        endpoint: The base URL.
+        native: Whether the format's own vendor serves it. Other servers copy a format loosely: they
+            render messages through a model's chat template, and may ignore a schema.
+        send_reasoning: Which assistant turns carry their reasoning back, on Chat Completions.
+    """
+
+    endpoint: str
+    native: bool
+    send_reasoning: SendReasoning = "tool_calls"
+
+    def __post_init__(self) -> None:
+        check_choice("send_reasoning", self.send_reasoning, get_args(SendReasoning))
+
+
+class Reader(ABC):
+    """Assembles a reply from a plain body or from a stream's events.
+
+    Attributes:
+        whole: The server has said that the reply is complete.
+        closed: The stream's last event has been read.
+    """
+
+    def __init__(self, request: Request, target: Target) -> None:
+        self.request = request
+        self.target = target
+        self.whole = False
+        self.closed = False
+        self.finish: Finish = "stop"
+        self.usage = Usage()
+        self.model = request.model
+
+    @abstractmethod
+    def read(self, body: Any) -> None:
+        """Take a plain reply."""
+
+    @abstractmethod
+    def feed(self, event: Any) -> Delta | None:
+        """Take one event of a stream, and return what it adds for the caller."""
+
+    @abstractmethod
+    def message(self) -> Message:
+        """Return the message that has been assembled."""
+
+    def reply(self) -> Reply:
+        message, finish = self.message(), self.finish
+        if finish in ("length", "refusal"):
+            if message.tool_calls:  # Their arguments may be cut short, so they must never run.
+                message = replace(message, tool_calls=(), provider_data=None)
+        else:
+            finish = "tool_calls" if message.tool_calls else "stop"
+        return Reply(message, finish=finish, usage=self.usage, model=self.model)
+
+    def tool_call(self, position: int, call_id: str | None, name: str | None, arguments: Any) -> ToolCall:
+        """Make a call from what a server sent, which may lack an id or hold its arguments as an object."""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        call_id = call_id or f"call_{len(self.request.messages)}_{position}"
+        return ToolCall(call_id, name or "", arguments if arguments.strip() else "{}")
+
+
+def with_params(body: Json, params: Mapping[str, Any]) -> Json:
+    """Add the user's fields. An object joins one that is already there, and hosted tools join ours."""
+    for name, value in params.items():
+        if isinstance(value, dict) and isinstance(body.get(name), dict):
+            body[name] = body[name] | value
+        elif name == "tools" and isinstance(value, list):
+            body[name] = body.get(name, []) + value
+        else:
+            body[name] = value
+    return body
+
+
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{attachment.to_dict()['data']}"
+
+
+def is_blank(message: Message) -> bool:
+    return not (message.text.strip() or message.attachments or message.tool_calls or message.tool_call_id)
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """Fit a history to the strictest chat templates.
+
+    Those want one system message, first; then user and assistant by turns, from a user to a user.
+    """
+    system = "\n\n".join(m.text for m in messages if m.role == "system" and m.text)
+    turns: list[Message] = []
+    for message in messages:
+        if message.role == "system" or (message.role == "assistant" and is_blank(message)):
+            continue
+        if turns and turns[-1].role == message.role != "tool":
+            earlier = turns.pop()
+            message = replace(
+                message,
+                text="\n\n".join(text for text in (earlier.text, message.text) if text),
+                attachments=(*earlier.attachments, *message.attachments),
+                tool_calls=(*earlier.tool_calls, *message.tool_calls),
+            )
+        turns.append(message)
+    if not turns or turns[0].role != "user":
+        turns.insert(0, OPENING_TURN)
+    if turns[-1].role == "assistant":
+        turns.append(CLOSING_TURN)
+    return [Message("system", system), *turns] if system else turns

@@ -1,0 +1,77 @@
+"""Hugging Face's text generation format, for models that only continue a text."""
+
+from typing import Any
+
+from agency._records import without_unset
+from agency.client import Delta, Request, Usage
+from agency.errors import RequestError
+from agency.messages import Message
+from agency.providers._wire import common
+from agency.providers._wire.common import Json, Target, alternating, with_params
+from agency.providers._wire.failures import failure
+from agency.providers._wire.schemas import with_schema_prompt
+from agency.tokens import estimate_tokens
+
+# Without this stop the model goes on to write the user's next turn.
+NEXT_TURN = "\nUser:"
+
+
+def encode(request: Request, target: Target) -> Json:
+    parameters = without_unset(
+        max_new_tokens=request.max_tokens,
+        temperature=request.temperature or None,  # The format refuses zero; unset means greedy.
+        stop=[NEXT_TURN, *request.stop],
+        details=True,
+    )
+    parameters["return_full_text"] = False
+    if request.output_schema is not None:
+        parameters["grammar"] = {"type": "json", "value": dict(request.output_schema)}
+    return {
+        "inputs": _prompt(request),
+        "parameters": with_params(parameters, request.params),
+        "stream": request.sink is not None,
+    }
+
+
+def _prompt(request: Request) -> str:
+    if request.tools or any(m.attachments or m.tool_calls for m in request.messages):
+        raise RequestError("A text generation model takes no tools or attachments. Use a chat model.")
+    turns = alternating(with_schema_prompt(request).messages)
+    return "".join(f"{message.role.title()}: {message.text}\n" for message in turns) + "Assistant:"
+
+
+class Reader(common.Reader):
+    def __init__(self, request: Request, target: Target) -> None:
+        super().__init__(request, target)
+        self._text = ""
+
+    def read(self, body: Any) -> None:
+        body = body[0] if isinstance(body, list) else body
+        if body.get("error"):
+            raise failure(body)
+        self._text = body["generated_text"].lstrip(" ")
+        self._take_details(body.get("details") or {})
+
+    def feed(self, event: Any) -> Delta | None:
+        if event.get("error"):
+            raise failure(event)
+        piece = "" if event["token"].get("special") else event["token"]["text"]
+        if not self._text:
+            piece = piece.lstrip(" ")  # The space after "Assistant:".
+        self._text += piece
+        if event.get("details") or event.get("generated_text") is not None:
+            self._take_details(event.get("details") or {})
+            self.whole = self.closed = True
+        return Delta(piece)
+
+    def message(self) -> Message:
+        return Message("assistant", self._text)
+
+    def _take_details(self, details: Json) -> None:
+        if details.get("finish_reason") == "length":
+            self.finish = "length"
+        # Only a stream reports the prompt's length.
+        self.usage = Usage(
+            details.get("input_length") or estimate_tokens(_prompt(self.request)),
+            details.get("generated_tokens") or estimate_tokens(self._text),
+        )

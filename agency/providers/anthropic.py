@@ -1,0 +1,87 @@
+"""Anthropic, and the servers that copy its format."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agency.client import Reply, Request
+from agency.providers._base import DEFAULT_TIMEOUT
+from agency.providers._hosted import Hosted
+from agency.providers._keys import Endpoint, header_names
+from agency.providers._outlet import Outlet
+from agency.providers._wire import anthropic as wire
+from agency.providers._wire.common import Target
+
+if TYPE_CHECKING:
+    from agency.providers._session import Session
+
+logger = logging.getLogger(__name__)
+
+
+class Anthropic(Hosted):
+    """Anthropic's Messages API.
+
+    It requires `max_tokens`, so an unset one is 8,192. It takes no temperature, so that is left out,
+    with one logged warning.
+
+    Args:
+        api_key: The default is `ANTHROPIC_API_KEY`, else `ANTHROPIC_AUTH_TOKEN`. Those are only sent to
+            Anthropic or to `ANTHROPIC_BASE_URL`.
+        base_url: The server's URL, with or without `/v1`. The default is `ANTHROPIC_BASE_URL`, else
+            Anthropic's.
+        model: The model for requests that name none.
+        params: Body fields for every request.
+        timeout: As for `OpenAI`.
+        idle_timeout: As for `OpenAI`.
+    """
+
+    _SDK = "anthropic"
+    _KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+
+    def __init__(
+        self,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        model: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        idle_timeout: float | None = None,
+    ) -> None:
+        location = Endpoint(
+            base_url,
+            variable="ANTHROPIC_BASE_URL",
+            default="https://api.anthropic.com",
+            domains=["api.anthropic.com"],
+        )
+        location.url = location.url.removesuffix("/v1")
+        self._target = Target(endpoint=location.url, native=location.is_vendor)
+        self._warned_of_temperature = False
+        super().__init__(
+            location, api_key=api_key, model=model, params=params, timeout=timeout, idle_timeout=idle_timeout
+        )
+
+    def _open_session(self) -> "Session":
+        from agency.providers._session import Session
+
+        key = self._key()
+        headers: dict[str, Any] = {}
+        if not self._location.trusted:
+            headers = dict.fromkeys(header_names("ANTHROPIC_CUSTOM_HEADERS"), self._sdk.Omit())
+            headers["Authorization"] = f"Bearer {key.reveal()}"
+        make_client = partial(
+            self._sdk.AsyncAnthropic,
+            api_key=key.reveal(),
+            base_url=self.endpoint,
+            default_headers=headers,
+            open_telemetry=False,
+        )
+        return Session(self._sdk, make_client, key, self._idle_timeout)
+
+    async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
+        if request.temperature is not None and not self._warned_of_temperature:
+            self._warned_of_temperature = True
+            logger.warning("Anthropic no longer takes a temperature, so it is left out of requests.")
+        outlet.stops = [stop for stop in request.stop if not stop.strip()]  # The API refuses blank stops.
+        return await self._exchange(wire, "/v1/messages", request, outlet)

@@ -1,0 +1,119 @@
+"""Azure OpenAI and Microsoft Foundry."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+from agency._checks import check_choice, import_extra
+from agency.client import Reply, Request
+from agency.errors import AuthError
+from agency.providers._base import DEFAULT_TIMEOUT
+from agency.providers._hosted import Hosted
+from agency.providers._keys import NO_KEY, Endpoint
+from agency.providers._outlet import Outlet
+from agency.providers._wire import chat, responses
+from agency.providers._wire.common import Target
+
+if TYPE_CHECKING:
+    from agency.providers._session import Session
+
+_DOMAINS = (
+    "openai.azure.com",
+    "cognitiveservices.azure.com",
+    "services.ai.azure.com",
+    "api.cognitive.microsoft.com",
+)
+
+
+class Azure(Hosted):
+    """Models deployed on Azure. A model's name is the name of its deployment.
+
+    Args:
+        api_key: The default is `AZURE_OPENAI_API_KEY`, else a token in `AZURE_OPENAI_AD_TOKEN`. Those are
+            only sent to Azure or to `AZURE_OPENAI_ENDPOINT`.
+        base_url: The resource's URL, with or without `/openai/v1`. The default is `AZURE_OPENAI_ENDPOINT`.
+        model: The deployment for requests that name none.
+        params: Body fields for every request.
+        api: `"responses"` or `"chat"`. The default is Responses on Azure's own v1 API, else Chat
+            Completions.
+        api_version: Selects the older, dated API in place of v1.
+        credential: Signs in through Entra ID in place of a key: any `azure-identity` credential, sync or
+            async, or `"default"` for `DefaultAzureCredential`. It needs the `azure` extra.
+        timeout: As for `OpenAI`.
+        idle_timeout: As for `OpenAI`.
+    """
+
+    _KEY_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN")
+
+    def __init__(
+        self,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        model: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        api: Literal["responses", "chat"] | None = None,
+        api_version: str | None = None,
+        credential: Any = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        idle_timeout: float | None = None,
+    ) -> None:
+        location = Endpoint(base_url, variable="AZURE_OPENAI_ENDPOINT", default=None, domains=_DOMAINS)
+        if api_version or not location.url.endswith("/v1"):
+            resource = location.url.removesuffix("/v1").removesuffix("/openai")
+            location.url = resource + ("/openai" if api_version else "/openai/v1")
+        self.api = api or ("responses" if location.is_vendor and not api_version else "chat")
+        check_choice("api", self.api, ("responses", "chat"))
+        if credential is not None and api_key:
+            raise ValueError("Give Azure an api_key or a credential, not both.")
+        if credential == "default" and not location.trusted:
+            raise ValueError(
+                'credential="default" is only used with Azure\'s hosts or AZURE_OPENAI_ENDPOINT.'
+            )
+        self._api_version = api_version
+        self._token = None if credential is None else _token_source(credential, dated=bool(api_version))
+        self._target = Target(endpoint=location.url, native=True)
+        super().__init__(
+            location, api_key=api_key, model=model, params=params, timeout=timeout, idle_timeout=idle_timeout
+        )
+
+    def _open_session(self) -> "Session":
+        if self._token is not None:
+            return self._openai_session(NO_KEY, token=self._token)
+        key = self._key()
+        # The dated API wants a key in a header of its own. An Entra token, which is a JWT, is no key.
+        is_token = key.reveal().startswith("eyJ")
+        return self._openai_session(key, key_header="api-key" if self._api_version and not is_token else None)
+
+    async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
+        query = f"?api-version={quote(self._api_version, safe='')}" if self._api_version else ""
+        if self.api == "responses":
+            outlet.stops = request.stop
+            return await self._exchange(responses, f"/responses{query}", request, outlet)
+        deployment = f"/deployments/{quote(request.model or '', safe='')}" if self._api_version else ""
+        return await self._exchange(chat, f"{deployment}/chat/completions{query}", request, outlet)
+
+
+def _token_source(credential: Any, *, dated: bool) -> Callable[[], Awaitable[str]]:
+    """Return a source of Entra ID tokens. `azure-identity` keeps a token until it is about to expire."""
+    scope = "https://cognitiveservices.azure.com/.default" if dated else "https://ai.azure.com/.default"
+    get_token = getattr(credential, "get_token_info", None) or getattr(credential, "get_token", None)
+    if get_token is None and credential != "default":
+        raise TypeError('credential must be an azure-identity credential, or "default".')
+    is_async = inspect.iscoroutinefunction(get_token)
+    identity = import_extra(
+        "azure.identity.aio" if is_async else "azure.identity", extra="azure", feature="Entra ID"
+    )
+    if credential == "default":
+        credential = identity.DefaultAzureCredential()
+    provider = identity.get_bearer_token_provider(credential, scope)
+
+    async def token() -> str:
+        try:
+            return str(await (provider() if is_async else asyncio.to_thread(provider)))
+        except Exception as error:
+            raise AuthError(f"Entra ID gave no token: {error}") from None
+
+    return token

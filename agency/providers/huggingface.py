@@ -1,0 +1,119 @@
+"""Hugging Face's router and dedicated endpoints."""
+
+import asyncio
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Literal
+
+from agency._checks import check_choice
+from agency._loops import background_loop
+from agency.client import Reply, Request
+from agency.errors import AgencyError, RequestError, TransientError
+from agency.providers._base import DEFAULT_TIMEOUT
+from agency.providers._hosted import Hosted
+from agency.providers._hub import import_hub
+from agency.providers._keys import Endpoint, Key, key_from
+from agency.providers._outlet import Outlet
+from agency.providers._wire import chat, textgen
+from agency.providers._wire.common import SendReasoning, Target
+
+if TYPE_CHECKING:
+    from agency.providers._session import Session
+
+_ROUTER = "https://router.huggingface.co/v1"
+
+
+class HuggingFace(Hosted):
+    """Models on Hugging Face's router, or on a dedicated endpoint.
+
+    Args:
+        api_key: The default is `HF_TOKEN`, else the token that `hf auth login` saved. Those are only sent
+            to Hugging Face or to `HF_INFERENCE_ENDPOINT`.
+        base_url: A dedicated endpoint's URL. The default is `HF_INFERENCE_ENDPOINT`, else the router.
+        model: The model for requests that name none. On the router, `"org/model:provider"` pins a
+            provider for chat.
+        params: Body fields for every request. For text generation they are its `parameters`.
+        api: `"chat"`, or `"text"` for a model that only continues a text. Text generation on the router
+            is not streamed: its reply arrives as one piece.
+        timeout: As for `OpenAI`.
+        idle_timeout: As for `OpenAI`.
+        send_reasoning: As for `OpenAI`.
+    """
+
+    _KEY_VARIABLES = ("HF_TOKEN",)
+
+    def __init__(
+        self,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        model: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        api: Literal["chat", "text"] = "chat",
+        timeout: float = DEFAULT_TIMEOUT,
+        idle_timeout: float | None = None,
+        send_reasoning: SendReasoning = "tool_calls",
+    ) -> None:
+        domains = ["huggingface.co", "endpoints.huggingface.cloud"]
+        location = Endpoint(base_url, variable="HF_INFERENCE_ENDPOINT", default=_ROUTER, domains=domains)
+        check_choice("api", api, ("chat", "text"))
+        if api == "chat" and not location.url.endswith("/v1"):
+            location.url += "/v1"
+        self.api = api
+        self._hub = import_hub()
+        self._target = Target(endpoint=location.url, native=False, send_reasoning=send_reasoning)
+        super().__init__(
+            location, api_key=api_key, model=model, params=params, timeout=timeout, idle_timeout=idle_timeout
+        )
+
+    def _ambient_key(self) -> Key | None:
+        return key_from(self._hub.get_token())
+
+    def _open_session(self) -> "Session":
+        return self._openai_session(self._key())
+
+    async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
+        if self.api == "chat":
+            return await self._exchange(chat, "/chat/completions", request, outlet)
+        outlet.stops = [textgen.NEXT_TURN, *request.stop]  # The server leaves a stop in the text.
+        if request.sink is not None and self.endpoint != _ROUTER:
+            # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
+            return await self._exchange(textgen, "", request, outlet)
+        # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._generate(request), background_loop())
+        )
+
+    async def _generate(self, request: Request) -> Reply:
+        model = request.model if self.endpoint == _ROUTER else self.endpoint
+        if self.endpoint == _ROUTER and "://" in str(model):
+            raise RequestError("A model's name cannot be a URL. Pass a dedicated endpoint as base_url=.")
+        body, key = textgen.encode(request, self._target), self._key()
+        reader = textgen.Reader(request, self._target)
+        async with self._hub.AsyncInferenceClient(token=key.reveal(), timeout=self._idle_timeout) as client:
+            unknown = body["parameters"].keys() - inspect.signature(client.text_generation).parameters.keys()
+            if unknown:
+                raise RequestError(f"Text generation has no parameter {', '.join(sorted(unknown))}.")
+            try:
+                output = await client.text_generation(body["inputs"], model=model, **body["parameters"])
+                reader.read({"generated_text": output} if isinstance(output, str) else asdict(output))
+            except Exception as error:
+                raise key.redacted(self._translate(error)) from None
+        return reader.reply()
+
+    def _translate(self, error: Exception) -> AgencyError:
+        import httpx2
+
+        from agency.providers._session import connection_failure, status_failure
+
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if response is not None:
+            return status_failure(response)
+        if isinstance(error, self._hub.InferenceTimeoutError):
+            return TransientError(f"{self.endpoint} was silent for longer than idle_timeout.")
+        if isinstance(error, httpx2.TransportError):
+            return connection_failure(self.endpoint, error)
+        return RequestError(
+            f"Text generation at {self.endpoint} failed; check base_url and the model. {error!r}"
+        )

@@ -1,0 +1,83 @@
+"""A model that runs in this process."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from agency._loops import Gate, start_thread
+from agency.client import Reply, Request
+from agency.errors import IncompleteReplyError, RequestError
+from agency.providers._base import DEFAULT_TIMEOUT, Provider
+from agency.providers._engine import TARGET, Engine, import_engine
+from agency.providers._outlet import Outlet
+from agency.providers._wire import chat
+
+
+class Local(Provider):
+    """A text model run in this process by `mistralrs`. It needs the `local` extra, and no key.
+
+    The first call downloads the model, with a progress bar, and loads it. Calls are served one at a
+    time, on a thread.
+
+    Args:
+        model: A Hugging Face model id, a folder of safetensors, or a GGUF file.
+        params: Further arguments of mistralrs's `ChatCompletionRequest`, such as `top_p`.
+        quantize: The form that safetensors weights take in memory. None keeps them exact.
+        timeout: The seconds that a call may take, once the model is loaded and its turn has come.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        params: Mapping[str, Any] | None = None,
+        quantize: str | None = "Q8_0",
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        name = os.fspath(model)
+        super().__init__(model=name, params=params, timeout=timeout)
+        import_engine()
+        self.endpoint = TARGET.endpoint
+        self._load = lambda: Engine(name, quantize)
+        self._lock = threading.Lock()
+        self._engine: concurrent.futures.Future[Engine] | None = None
+        self._line = Gate(1)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="agency-local")
+
+    async def aclose(self) -> None:
+        """Unload the model. The next call loads it again."""
+        with self._lock:
+            self._engine = None
+
+    async def _loaded(self) -> Engine:
+        with self._lock:
+            if self._engine is None or (self._engine.done() and self._engine.exception()):
+                self._engine = start_thread(self._load)
+            loading = self._engine
+        return await asyncio.wrap_future(loading)
+
+    async def _queue(self) -> AbstractAsyncContextManager[object]:
+        await self._loaded()
+        return self._line
+
+    async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
+        if request.model != self.model:
+            raise RequestError(
+                f"This Local runs {self.model!r}, not {request.model!r}. Make one for each model."
+            )
+        reader = chat.Reader(request, TARGET)
+        outlet.stops = request.stop  # The engine streams the start of a stop that spans several tokens.
+        events = (await self._loaded()).generate(request)
+        try:
+            while (event := await asyncio.wrap_future(self._thread.submit(next, events, None))) is not None:
+                if (delta := reader.feed(event)) is not None:
+                    await outlet.send(delta)
+        finally:
+            self._thread.submit(events.close)
+        if not reader.whole:
+            raise IncompleteReplyError("The local model stopped before the reply was finished.")
+        return reader.reply()

@@ -1,0 +1,213 @@
+"""A scripted reply, as a server of each wire format would write it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from json import loads
+from typing import Any
+
+from agency.messages import ToolCall
+from agency.testing.steps import Fault, Scene
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """A reply in one format.
+
+    Attributes:
+        plain: The body of a plain reply.
+        events: A stream, up to where a fault would strike.
+        ending: The rest of the stream.
+    """
+
+    plain: Json
+    events: list[Json]
+    ending: list[Json | str]
+
+
+def error_body(wire_format: str, fault: Fault) -> Json:
+    if wire_format == "anthropic":
+        return {"type": "error", "error": {"type": fault.code or "api_error", "message": fault.message}}
+    if wire_format == "text":
+        return {"error": fault.message, "error_type": fault.code}
+    return {
+        "error": {"message": fault.message, "type": fault.code or "server_error", "code": fault.code or None}
+    }
+
+
+def _halves(text: str) -> tuple[str, str]:
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def chat(scene: Scene, model: str) -> Rendering:
+    reply, message = scene.reply, scene.reply.message
+    envelope = {"id": "chatcmpl-fake", "created": 0, "model": model}
+    finish = "content_filter" if reply.finish == "refusal" else reply.finish
+    usage = {
+        "prompt_tokens": reply.usage.input_tokens,
+        "completion_tokens": reply.usage.output_tokens,
+        "total_tokens": reply.usage.input_tokens + reply.usage.output_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": reply.usage.cache_read_tokens,
+            "cache_write_tokens": reply.usage.cache_write_tokens,
+        },
+        "completion_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
+    }
+
+    def chunk(delta: Json, reason: str | None = None) -> Json:
+        choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
+        return envelope | {"object": "chat.completion.chunk", "choices": choices}
+
+    def call_entry(call: ToolCall, arguments: str) -> Json:
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+    events = [chunk({"role": "assistant", "content": None})]
+    events += [
+        chunk({"content": delta.text} | ({"reasoning_content": delta.reasoning} if delta.reasoning else {}))
+        for delta in scene.deltas
+    ]
+    for index, call in enumerate(message.tool_calls):
+        first, second = _halves(call.arguments)
+        events.append(chunk({"tool_calls": [{"index": index} | call_entry(call, first)]}))
+        events.append(chunk({"tool_calls": [{"index": index, "function": {"arguments": second}}]}))
+
+    said: Json = {"role": "assistant", "content": message.text or None}
+    if message.reasoning:
+        said["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        said["tool_calls"] = [call_entry(call, call.arguments) for call in message.tool_calls]
+    choice = {"index": 0, "message": said, "finish_reason": finish}
+    plain = envelope | {"object": "chat.completion", "choices": [choice], "usage": usage}
+    return Rendering(
+        plain, events, [chunk({}, finish), chunk({}) | {"choices": [], "usage": usage}, "[DONE]"]
+    )
+
+
+def responses(scene: Scene, model: str) -> Rendering:
+    reply, message = scene.reply, scene.reply.message
+    output: list[Json] = []
+    if message.reasoning:
+        summary = [{"type": "summary_text", "text": message.reasoning}]
+        output.append(
+            {"type": "reasoning", "id": "rs_fake", "summary": summary, "encrypted_content": "sealed"}
+        )
+    if message.text:
+        content = [{"type": "output_text", "text": message.text, "annotations": []}]
+        output.append(
+            {
+                "type": "message",
+                "id": "msg_fake",
+                "role": "assistant",
+                "status": "completed",
+                "content": content,
+            }
+        )
+    for call in message.tool_calls:
+        fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
+        output.append({"type": "function_call", "id": f"fc_{call.id}"} | fields)
+    reason = {"length": "max_output_tokens", "refusal": "content_filter"}.get(reply.finish)
+    plain = {
+        "id": "resp_fake",
+        "object": "response",
+        "created_at": 0,
+        "model": model,
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": {"reason": reason} if reason else None,
+        "output": output,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": {
+            "input_tokens": reply.usage.input_tokens,
+            "output_tokens": reply.usage.output_tokens,
+            "total_tokens": reply.usage.input_tokens + reply.usage.output_tokens,
+            "input_tokens_details": {
+                "cached_tokens": reply.usage.cache_read_tokens,
+                "cache_write_tokens": reply.usage.cache_write_tokens,
+            },
+            "output_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
+        },
+    }
+
+    started = plain | {"status": "in_progress", "output": [], "usage": None}
+    events: list[Json] = [{"type": "response.created", "response": started}]
+    for delta in scene.deltas:
+        if delta.reasoning:
+            place = {"item_id": "rs_fake", "output_index": 0, "summary_index": 0}
+            events.append({"type": "response.reasoning_summary_text.delta", "delta": delta.reasoning} | place)
+        if delta.text:
+            place = {"item_id": "msg_fake", "output_index": int(bool(message.reasoning)), "content_index": 0}
+            events.append({"type": "response.output_text.delta", "delta": delta.text, "logprobs": []} | place)
+    events += [
+        {"type": "response.output_item.done", "output_index": n, "item": item}
+        for n, item in enumerate(output)
+    ]
+    events.append({"type": f"response.{plain['status']}", "response": plain})
+    events = [event | {"sequence_number": number} for number, event in enumerate(events)]
+    return Rendering(plain, events[:-1], [events[-1]])
+
+
+def anthropic(scene: Scene, model: str) -> Rendering:
+    reply = scene.reply
+    reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "refusal": "refusal"}
+    cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens
+    usage = {
+        "input_tokens": reply.usage.input_tokens - cached,
+        "output_tokens": reply.usage.output_tokens,
+        "cache_read_input_tokens": reply.usage.cache_read_tokens,
+        "cache_creation_input_tokens": reply.usage.cache_write_tokens,
+        "output_tokens_details": {"thinking_tokens": reply.usage.reasoning_tokens},
+    }
+    started = {"id": "msg_fake", "type": "message", "role": "assistant", "model": model, "content": []}
+    events: list[Json] = [
+        {"type": "message_start", "message": started | {"usage": usage | {"output_tokens": 1}}}
+    ]
+    content = []
+    for index, (block, blank, deltas) in enumerate(_anthropic_blocks(scene)):
+        content.append(block)
+        events.append({"type": "content_block_start", "index": index, "content_block": block | blank})
+        events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"type": "content_block_stop", "index": index})
+    stop = {"stop_reason": reasons[reply.finish]}
+    ending: list[Json | str] = [
+        {"type": "message_delta", "delta": stop, "usage": usage},
+        {"type": "message_stop"},
+    ]
+    return Rendering(started | stop | {"content": content, "usage": usage}, events, ending)
+
+
+def _anthropic_blocks(scene: Scene) -> Iterator[tuple[Json, Json, list[Json]]]:
+    """Yield each block, its fields as they are when a stream opens it, and its deltas."""
+    message = scene.reply.message
+    if message.reasoning:
+        deltas = [{"type": "thinking_delta", "thinking": d.reasoning} for d in scene.deltas if d.reasoning]
+        deltas.append({"type": "signature_delta", "signature": "signed"})
+        block = {"type": "thinking", "thinking": message.reasoning, "signature": "signed"}
+        yield block, {"thinking": "", "signature": ""}, deltas
+    if message.text:
+        deltas = [{"type": "text_delta", "text": delta.text} for delta in scene.deltas if delta.text]
+        yield {"type": "text", "text": message.text}, {"text": ""}, deltas
+    for call in message.tool_calls:
+        deltas = [{"type": "input_json_delta", "partial_json": half} for half in _halves(call.arguments)]
+        use = {"type": "tool_use", "id": call.id, "name": call.name, "input": loads(call.arguments or "{}")}
+        yield use, {"input": {}}, deltas
+
+
+def text(scene: Scene, model: str) -> Rendering:
+    reply = scene.reply
+    details = {
+        "finish_reason": "length" if reply.finish == "length" else "eos_token",
+        "generated_tokens": reply.usage.output_tokens,
+    }
+
+    def token(piece: str, *, special: bool = False) -> Json:
+        return {"index": 0, "token": {"id": 0, "text": piece, "logprob": 0.0, "special": special}}
+
+    plain = {"generated_text": reply.message.text, "details": details | {"prefill": [], "tokens": []}}
+    last = (
+        token("</s>", special=True)
+        | plain
+        | {"details": details | {"input_length": reply.usage.input_tokens}}
+    )
+    return Rendering(plain, [token(delta.text) for delta in scene.deltas], [last])

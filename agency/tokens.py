@@ -1,0 +1,152 @@
+"""Counting tokens. A counter is any function from a text to a number."""
+
+import concurrent.futures
+import json
+import math
+import re
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from agency._checks import check_number
+from agency._loops import in_thread, start_thread
+from agency.client import ToolSpec
+from agency.errors import AgencyError
+from agency.messages import Attachment, Message
+
+if TYPE_CHECKING:
+    import tiktoken
+
+Counter = Callable[[str], int]
+
+_MESSAGE_OVERHEAD = 4  # The role and the separators that a chat template adds.
+_IMAGE_TOKENS = 1600
+_PDF_PAGE_TOKENS = 3000
+_PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
+_PDF_BYTES_PER_PAGE = 50_000
+
+_PIECE = re.compile(r"[A-Z]?[a-z]{1,5}|[A-Z]{1,2}| {2,4}| (?![A-Za-z])|[^ ]")
+_UNBROKEN_LETTERS = re.compile(r"[A-Za-z]{16,}")
+
+
+def estimate_tokens(text: str) -> int:
+    """The default counter: a cautious estimate that needs no vocabulary.
+
+    It counts one token for up to five letters of a word and for each digit, mark or line break. Long
+    unbroken runs of letters count more, as does each character outside ASCII, by its length in UTF-8.
+    """
+    count = _PIECE.subn("", text)[1]
+    count += sum(len(run) for run in _UNBROKEN_LETTERS.findall(text)) * 2 // 5
+    if not text.isascii():
+        count += (len(text.encode("utf-8", "replace")) - len(text)) * 2 // 3
+    return count
+
+
+class NaiveTokenCounter:
+    """Counts the pieces between spaces, times a ratio. It undercounts code and text without spaces.
+
+    Args:
+        ratio: Tokens per piece. 1.55 suits English with GPT models, and 1.7 with Claude.
+    """
+
+    def __init__(self, ratio: float = 1.55) -> None:
+        check_number("ratio", ratio)
+        self.ratio = ratio
+
+    def __call__(self, text: str) -> int:
+        return math.ceil(len(text.split()) * self.ratio)
+
+
+class TiktokenCounter:
+    """Counts with one of OpenAI's vocabularies, which tiktoken downloads on first use.
+
+    The memories call it in a thread. If the vocabulary cannot be had, counting raises `AgencyError`.
+
+    Args:
+        model_or_encoding: A model that tiktoken knows, or an encoding such as `"o200k_base"`.
+        timeout: The seconds to wait for the vocabulary.
+    """
+
+    _SLICE = 20_000  # tiktoken's pattern overflows its stack on very long runs of one character.
+
+    def __init__(self, model_or_encoding: str, *, timeout: float = 30.0) -> None:
+        import tiktoken
+
+        check_number("timeout", timeout)
+        if model_or_encoding in tiktoken.list_encoding_names():
+            self._name = model_or_encoding
+        else:
+            try:
+                self._name = tiktoken.encoding_name_for_model(model_or_encoding)
+            except KeyError:
+                raise ValueError(
+                    f"tiktoken knows no model or encoding {model_or_encoding!r}. Name an encoding such as "
+                    "'o200k_base'; for other models its count is an estimate."
+                ) from None
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._loading: concurrent.futures.Future[tiktoken.Encoding] | None = None
+
+    def __call__(self, text: str) -> int:
+        encoding = self._encoding()
+        starts = range(0, len(text), self._SLICE)
+        return sum(len(encoding.encode(text[i : i + self._SLICE], disallowed_special=())) for i in starts)
+
+    def _encoding(self) -> "tiktoken.Encoding":
+        import tiktoken
+
+        with self._lock:
+            if self._loading is None or (self._loading.done() and self._loading.exception()):
+                # The download has no time limit of its own.
+                self._loading = start_thread(lambda: tiktoken.get_encoding(self._name))
+            loading = self._loading
+        try:
+            return loading.result(self._timeout)
+        except (OSError, ValueError) as error:
+            raise AgencyError(
+                f"tiktoken could not get its {self._name} vocabulary ({type(error).__name__}). Allow the "
+                "download, set TIKTOKEN_CACHE_DIR to a folder that has it, or use the default counter."
+            ) from error
+
+
+class MessageCounter:
+    """Counts everything that a message or a tool definition sends, and each of them only once."""
+
+    def __init__(self, counter: Counter = estimate_tokens) -> None:
+        if not callable(counter) or isinstance(counter, type):
+            raise TypeError(f"counter must be a callable from text to a number of tokens, not {counter!r}.")
+        self._counter = counter
+        self._known: weakref.WeakKeyDictionary[Message | ToolSpec, int] = weakref.WeakKeyDictionary()
+
+    async def count(self, items: Sequence[Message | ToolSpec]) -> list[int]:
+        counts = [self._known.get(item, -1) for item in items]
+        new = [index for index, count in enumerate(counts) if count < 0]
+
+        def count_new() -> None:
+            for index in new:
+                counts[index] = self._known[items[index]] = self._count(items[index])
+
+        if self._counter is estimate_tokens:
+            count_new()
+        elif new:
+            await in_thread(count_new)  # Any other counter may be slow, or download a vocabulary.
+        return counts
+
+    def _count(self, item: Message | ToolSpec) -> int:
+        if isinstance(item, ToolSpec):
+            return self._counter(json.dumps(item.to_dict(), ensure_ascii=False))
+        count = _MESSAGE_OVERHEAD + self._counter(item.text)
+        if item.reasoning:
+            count += self._counter(item.reasoning)
+        for tool_call in item.tool_calls:
+            count += _MESSAGE_OVERHEAD + self._counter(tool_call.name) + self._counter(tool_call.arguments)
+        return count + sum(_attachment_tokens(attachment) for attachment in item.attachments)
+
+
+def _attachment_tokens(attachment: Attachment) -> int:
+    if attachment.media_type != "application/pdf":
+        return _IMAGE_TOKENS
+    # Pages inside compressed object streams cannot be seen, so the size stands in for them.
+    pages = len(_PDF_PAGE.findall(attachment.data)) or math.ceil(len(attachment.data) / _PDF_BYTES_PER_PAGE)
+    return pages * _PDF_PAGE_TOKENS

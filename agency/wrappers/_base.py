@@ -1,0 +1,79 @@
+"""What every wrapper has in common."""
+
+from dataclasses import replace
+from typing import Self
+
+from agency._checks import check_client
+from agency.client import Client, Delta, Request
+from agency.errors import IncompleteReplyError, TransientError
+
+
+class Wrapper:
+    def __init__(self, client: Client) -> None:
+        check_client(type(self).__name__, client)
+        self.client = client
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.client!r})"
+
+    async def aclose(self) -> None:
+        """Free the connections of this wrapper and of what it holds. It can still be used afterwards."""
+        await close(self.client)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+async def close(resource: object) -> None:
+    if hasattr(resource, "aclose"):
+        await resource.aclose()
+
+
+def find_provider(client: object) -> object | None:
+    """Follow `client` attributes inwards to the first object with an `endpoint`."""
+    while client is not None and not getattr(client, "endpoint", None):
+        client = getattr(client, "client", None)
+    return client
+
+
+class Delivery:
+    """Watches what reaches the caller's sink over several attempts at one request.
+
+    Once text has been delivered there must be no further attempt. Reasoning does not rule one out, but
+    only the first attempt's is passed on.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._pieces: list[str] = []
+        self._reasoned = False
+
+    @property
+    def began(self) -> bool:
+        return bool(self._pieces)
+
+    def attempt(self) -> Request:
+        """Return the request to send for the next attempt."""
+        sink = self._request.sink
+        if sink is None:
+            return self._request
+        mute_reasoning = self._reasoned
+
+        async def watch(delta: Delta) -> None:
+            if delta.text:
+                self._pieces.append(delta.text)
+            if delta.reasoning:
+                self._reasoned = True
+                if mute_reasoning:
+                    delta = Delta(delta.text)
+            if delta.text or delta.reasoning:
+                await sink(delta)
+
+        return replace(self._request, sink=watch)
+
+    def incomplete(self, error: TransientError) -> IncompleteReplyError:
+        """Return the error for an attempt that failed after delivering text."""
+        return IncompleteReplyError(str(error), partial="".join(self._pieces), retry_after=error.retry_after)

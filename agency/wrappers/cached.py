@@ -1,0 +1,118 @@
+"""Answering a repeated request from a cache."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from agency._records import without_unset
+from agency.client import Client, Reply, Request
+from agency.errors import RequestError
+from agency.wrappers._base import Wrapper, close, find_provider
+from agency.wrappers._flight import Flight
+from agency.wrappers.caches import Cache
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+class Cached(Wrapper):
+    """Answers a request that was made before from a cache, and merges equal requests that are in flight.
+
+    The key is the whole request, with the endpoint and the defaults of the provider behind the wrappers.
+    A hit is streamed too. Errors, empty replies and fallback replies are never stored. A damaged entry
+    is a miss, and a broken cache is a logged warning.
+
+    Args:
+        client: The client to call on a miss.
+        cache: A `MemoryCache`, a `DiskCache`, or any other `Cache`.
+        namespace: Stands for the provider in the key. It is required if the client has no `endpoint`.
+    """
+
+    def __init__(self, client: Client, cache: Cache, *, namespace: str | None = None) -> None:
+        super().__init__(client)
+        if isinstance(cache, type) or not (hasattr(cache, "get") and hasattr(cache, "set")):
+            raise TypeError(f"Cached needs a cache such as MemoryCache() or DiskCache(path), not {cache!r}.")
+        self._provider = find_provider(client)
+        if self._provider is None and not namespace:
+            raise ValueError(
+                "Cached found no `endpoint` on the client or on those that it holds as `client`. Pass "
+                "namespace=, so that different models never share entries."
+            )
+        self._cache = cache
+        self._namespace = namespace
+        self._flights: dict[tuple[asyncio.AbstractEventLoop, str], Flight] = {}
+        self._broken: set[str] = set()
+
+    async def complete(self, request: Request) -> Reply:
+        """Return the stored reply, or call the client and store what it says."""
+        key = self._key(request)
+        place = (asyncio.get_running_loop(), key)
+        if place not in self._flights:
+            self._flights[place] = Flight(
+                partial(self._fetch, key), request, partial(self._flights.pop, place)
+            )
+        return await self._flights[place].join(request.sink)
+
+    async def aclose(self) -> None:
+        """Close the cache and the client."""
+        await close(self._cache)
+        await super().aclose()
+
+    def _key(self, request: Request) -> str:
+        scope: dict[str, Any] = {"namespace": self._namespace}
+        if not self._namespace:
+            scope = {
+                name: getattr(self._provider, name, None) for name in ("endpoint", "model", "api", "params")
+            }
+        try:
+            text = _canonical_json([_VERSION, without_unset(**scope), request.to_dict()])
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"The request's params must be JSON values: {error}.") from None
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    async def _fetch(self, key: str, request: Request) -> Reply:
+        stored = await self._read(key)
+        if stored is not None:
+            return replace(stored, cached=True)
+        reply = await self.client.complete(request)
+        if not reply.fallback and (reply.message.text.strip() or reply.message.tool_calls):
+            await self._write(key, reply)
+        return reply
+
+    async def _read(self, key: str) -> Reply | None:
+        try:
+            text = await self._cache.get(key)
+        except Exception as error:
+            self._warn("read", error)
+            return None
+        self._broken.discard("read")
+        if text is None:
+            return None
+        try:
+            entry = json.loads(text)
+            return Reply.from_dict(entry["reply"]) if entry["version"] == _VERSION else None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            logger.warning("A damaged cache entry was taken as a miss.")
+            return None
+
+    async def _write(self, key: str, reply: Reply) -> None:
+        try:
+            entry = {"version": _VERSION, "time": time.time(), "reply": reply.to_dict()}
+            await self._cache.set(key, json.dumps(entry))
+        except Exception as error:
+            self._warn("written", error)
+        else:
+            self._broken.discard("written")
+
+    def _warn(self, action: str, error: Exception) -> None:
+        """Warn once per outage, not once per call."""
+        if action not in self._broken:
+            self._broken.add(action)
+            logger.warning("The cache cannot be %s, so calls go on without it: %r", action, error)

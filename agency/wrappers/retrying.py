@@ -1,0 +1,73 @@
+"""Trying again after a transient error."""
+
+import asyncio
+import logging
+import random
+import time
+
+from agency._checks import check_count, check_number
+from agency.client import Client, Reply, Request
+from agency.errors import TransientError
+from agency.wrappers._base import Delivery, Wrapper
+
+logger = logging.getLogger(__name__)
+
+# Not the global generator: workers that all seed it alike would retry in step.
+_jitter = random.SystemRandom()
+
+
+class Retrying(Wrapper):
+    """Repeats a call that raised `TransientError`, unless some of its text has reached the caller.
+
+    The wait doubles each time, with jitter, and is never shorter than the server asked for.
+
+    Args:
+        client: The client to call.
+        attempts: The most calls to make, the first included. None tries for ever.
+        base_wait: The first wait is between half of this many seconds and all of them.
+        max_wait: The longest wait, unless the server asks for a longer one.
+        deadline: No attempt starts later than this many seconds after the first. If a wait would pass
+            it, the error is raised at once.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        attempts: int | None = 5,
+        base_wait: float = 1.0,
+        max_wait: float = 60.0,
+        deadline: float | None = None,
+    ) -> None:
+        super().__init__(client)
+        if attempts is not None:
+            check_count("attempts", attempts)
+        check_number("base_wait", base_wait, zero_allowed=True)
+        check_number("max_wait", max_wait, zero_allowed=True)
+        if deadline is not None:
+            check_number("deadline", deadline)
+        self._attempts = attempts
+        self._base_wait = base_wait
+        self._max_wait = max_wait
+        self._deadline = deadline
+
+    async def complete(self, request: Request) -> Reply:
+        """Call the client until it answers. The last error is raised as it is."""
+        started = time.monotonic()
+        delivery = Delivery(request)
+        longest = min(self._base_wait, self._max_wait)
+        attempt = 1
+        while True:
+            try:
+                return await self.client.complete(delivery.attempt())
+            except TransientError as error:
+                if delivery.began:
+                    raise delivery.incomplete(error) from error
+                wait = max(longest * _jitter.uniform(0.5, 1), error.retry_after or 0)
+                too_late = self._deadline is not None and time.monotonic() + wait - started > self._deadline
+                if attempt == self._attempts or too_late:
+                    raise
+                logger.warning("Attempt %d failed; trying again in %.2f s. %s", attempt, wait, error)
+            await asyncio.sleep(wait)
+            longest = min(longest * 2, self._max_wait)
+            attempt += 1

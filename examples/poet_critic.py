@@ -1,0 +1,71 @@
+"""A poet writes, a critic responds, and the poet tries again."""
+
+import argparse
+
+from agency import Agent, Retrying, Templated
+from agency.cli import open_model, run_script, show
+from agency.providers import Local
+
+POET = {
+    "role": "You are a poet. Reply with a poem and nothing else.",
+    "write": "Write a short {{ genre }} about {{ theme }}. {{ notes }}",
+    "revise": "A critic said: {{ critique }}\n\nWrite a better {{ genre }} about {{ theme }}.",
+}
+CRITIC = {
+    "role": "You are a poetry critic. You give brief, concrete advice.",
+    "review": "A {{ genre }} about {{ theme }}:\n\n{{ poem }}\n\nIn two sentences, how could it be better?",
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="provider:model, for both roles")
+    parser.add_argument("--theme", default="the sea in winter")
+    parser.add_argument("--genre", default="poem", help="such as haiku or sonnet")
+    parser.add_argument("--notes", default="", help="further wishes for the poet")
+    parser.add_argument("--rounds", type=int, default=2)
+    for role in ("poet", "critic"):
+        parser.add_argument(f"--{role}-model", help=f"provider:model, for the {role} alone")
+        parser.add_argument(f"--{role}-temperature", type=float)
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+async def main() -> None:
+    arguments = parse_arguments()
+    models = {role: getattr(arguments, f"{role}_model") or arguments.model for role in ("poet", "critic")}
+    providers = {name: open_model(name) for name in set(models.values())}
+
+    def cast(role: str, templates: dict[str, str]) -> Templated:
+        provider = providers[models[role]]
+        agent = Agent(
+            role,
+            client=Retrying(provider, attempts=3),
+            temperature=getattr(arguments, f"{role}_temperature"),
+            max_tokens=150 if isinstance(provider, Local) else None,  # A tiny model rambles.
+        )
+        speaker = Templated(agent, templates)
+        speaker.system("role")
+        return speaker
+
+    poet, critic = cast("poet", POET), cast("critic", CRITIC)
+    brief = {"genre": arguments.genre, "theme": arguments.theme}
+    poet.listen("write", notes=arguments.notes, **brief)
+    for number in range(1, arguments.rounds + 1):
+        poem = await speak(poet, number)
+        critic.listen("review", poem=poem, **brief)
+        critique = await speak(critic, number)
+        poet.listen("revise", critique=critique, **brief)
+
+
+async def speak(speaker: Templated, number: int) -> str:
+    show(f"\n== {speaker.name.title()}, round {number} ==\n")
+    text: str = await speaker.respond(stream=show)
+    show("\n")
+    return text
+
+
+if __name__ == "__main__":
+    run_script(main)
