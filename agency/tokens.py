@@ -27,19 +27,21 @@ _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 _PDF_BYTES_PER_PAGE = 50_000
 
 _PIECE = re.compile(r"[A-Z]?[a-z]{1,5}|[A-Z]{1,2}| {2,4}| (?![A-Za-z])|[^ ]")
-_UNBROKEN_LETTERS = re.compile(r"[A-Za-z]{16,}")
+_UNBROKEN = re.compile(r"[A-Za-z0-9]{16,}")
+_EMOJI_PLANES = re.compile("[\U00010000-\U0010ffff]")
 
 
 def estimate_tokens(text: str) -> int:
     """The default counter: a cautious estimate that needs no vocabulary.
 
     It counts one token for up to five letters of a word and for each digit, mark or line break. Long
-    unbroken runs of letters count more, as does each character outside ASCII, by its length in UTF-8.
+    unbroken runs, such as base64, count more, as does each character outside ASCII, by its UTF-8 length.
     """
     count = _PIECE.subn("", text)[1]
-    count += sum(len(run) for run in _UNBROKEN_LETTERS.findall(text)) * 2 // 5
+    count += sum(len(run) for run in _UNBROKEN.findall(text)) * 2 // 5
     if not text.isascii():
-        count += (len(text.encode("utf-8", "replace")) - len(text)) * 2 // 3
+        extra_bytes = len(text.encode("utf-8", "replace")) - len(text)
+        count += (extra_bytes + len(_EMOJI_PLANES.findall(text))) // 2
     return count
 
 

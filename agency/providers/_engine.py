@@ -20,7 +20,7 @@ TARGET = Target(endpoint="local", native=False)
 
 _NEEDED_FILES = ["config.json", "tokenizer_config.json", "*.safetensors"]
 _OTHER_FILES = ["*.json", "*.jinja", "tokenizer.model"]
-_OVERFLOW = re.compile(r"too long|longer than|exceeds|maximum (sequence|context)", re.IGNORECASE)
+_OVERFLOW = re.compile(r"sequence length is greater|too long|maximum (sequence|context)", re.IGNORECASE)
 
 
 def import_engine() -> Any:
@@ -32,7 +32,7 @@ class Engine:
     def __init__(self, model: str, quantize: str | None) -> None:
         self._mistralrs = mistralrs = import_engine()
         self._takes_tools: bool | None = None
-        path = _find(model)
+        path = find_model(model)
         if path.is_file():
             which = mistralrs.Which.GGUF(quantized_model_id=str(path.parent), quantized_filename=path.name)
             quantize = None
@@ -126,7 +126,7 @@ def _as_event(chunk: Any) -> Json:
     return event
 
 
-def _find(model: str) -> Path:
+def find_model(model: str) -> Path:
     """Return the model's folder or GGUF file, downloading it if need be."""
     path = Path(model).expanduser()
     if path.is_file() or (path / "config.json").is_file():

@@ -103,6 +103,5 @@ class Hosted(Provider):
             self._sdk.AsyncOpenAI,
             api_key=token or key.reveal(),
             base_url=self.endpoint,
-            default_headers=headers,
         )
-        return Session(self._sdk, make_client, key, self._idle_timeout)
+        return Session(self._sdk, make_client, headers, key, self._idle_timeout)

@@ -56,9 +56,10 @@ class Outlet:
         text = self._held + piece
         half = text[-1] if text and "\ud800" <= text[-1] <= "\udbff" else ""
         text = mend(text.removesuffix(half))
-        safe = max(0, len(text) + 1 - max(map(len, self.stops), default=1))
+        tail = range(max(0, len(text) - max(map(len, self.stops), default=0)), len(text))
+        safe = next((at for at in tail if any(stop.startswith(text[at:]) for stop in self.stops)), len(text))
         end = self._first_stop(text)
-        if end is not None and end < safe:
+        if end is not None and end <= safe:
             self._stopped, self._held = True, ""
             return text[:end]
         self._held = text[safe:] + half

@@ -45,6 +45,7 @@ class Session:
     Args:
         sdk: The `openai` or the `anthropic` package.
         make_client: Makes the SDK's client from the arguments that both SDKs share.
+        headers: Sent with each request, over the SDK's own. Its `Omit()` removes one.
         key: What to hide if a server repeats it.
         idle_timeout: The limit on silence, if the user set one.
 
@@ -53,7 +54,12 @@ class Session:
     """
 
     def __init__(
-        self, sdk: ModuleType, make_client: Callable[..., Any], key: Key, idle_timeout: float | None
+        self,
+        sdk: ModuleType,
+        make_client: Callable[..., Any],
+        headers: Mapping[str, Any],
+        key: Key,
+        idle_timeout: float | None,
     ) -> None:
         size = _max_connections()
         limits = httpx2.Limits(max_connections=size, max_keepalive_connections=size)
@@ -62,7 +68,8 @@ class Session:
         plain = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT, read=idle_timeout)
         streamed = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT, read=idle_timeout or _STREAM_IDLE_TIMEOUT)
         self._client = make_client(http_client=transport, max_retries=0, timeout=plain)
-        self._stream_options = {"timeout": streamed}
+        self._plain_options = {"headers": headers}
+        self._stream_options = {"headers": headers, "timeout": streamed}
         self._sdk = sdk
         self._key = key
         self.places = asyncio.Semaphore(size)
@@ -99,7 +106,7 @@ class Session:
                 content=content,
                 cast_to=httpx2.Response,
                 stream=stream,
-                options=self._stream_options if stream else {},
+                options=self._stream_options if stream else self._plain_options,
             )
             return response
 

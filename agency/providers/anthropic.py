@@ -74,10 +74,9 @@ class Anthropic(Hosted):
             self._sdk.AsyncAnthropic,
             api_key=key.reveal(),
             base_url=self.endpoint,
-            default_headers=headers,
             open_telemetry=False,
         )
-        return Session(self._sdk, make_client, key, self._idle_timeout)
+        return Session(self._sdk, make_client, headers, key, self._idle_timeout)
 
     async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
         if request.temperature is not None and not self._warned_of_temperature:

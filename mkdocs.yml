@@ -1,0 +1,45 @@
+site_name: agency
+site_description: Async LLM agents that you can read, trust and run by the thousand.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            heading_level: 2
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 2
+nav:
+  - index.md
+  - Guide:
+      - agents.md
+      - providers.md
+      - wrappers.md
+      - memory.md
+      - testing.md
+      - commands.md
+  - Background:
+      - formats.md
+      - architecture.md
+  - API reference:
+      - api/agent.md
+      - api/vocabulary.md
+      - api/providers.md
+      - api/wrappers.md
+      - api/memory.md
+      - api/testing.md

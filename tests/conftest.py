@@ -1,0 +1,129 @@
+import ipaddress
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+
+# Before anything reads them: no real key or endpoint, no telemetry, and a Hub that is not there.
+for variable in list(os.environ):
+    if variable.upper().endswith("_PROXY") or variable.startswith(
+        ("OPENAI_", "ANTHROPIC_", "AZURE_", "AGENCY_", "HF_TOKEN", "HF_INFERENCE_", "HUGGING_FACE_HUB_TOKEN")
+    ):
+        del os.environ[variable]
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_ENDPOINT="http://127.0.0.1:9", HF_TOKEN_PATH=os.devnull)
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from agency import AgencyError  # noqa: E402
+from agency.testing import FakeServer  # noqa: E402
+
+from support import models  # noqa: E402
+from support.helpers import ROOT, free_port  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"In CI nothing may be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Fail a test before it looks up, or connects to, anything but loopback."""
+    lookup, connect = socket.getaddrinfo, socket.socket.connect
+
+    def check(host):
+        if host not in (None, "localhost", b"localhost"):
+            try:
+                assert ipaddress.ip_address(host.decode() if isinstance(host, bytes) else host).is_loopback
+            except (ValueError, AssertionError):
+                pytest.fail(f"A test tried to reach {host!r}.")
+
+    def checked_lookup(host, *arguments, **options):
+        check(host)
+        return lookup(host, *arguments, **options)
+
+    def checked_connect(self, address):
+        if isinstance(address, tuple):
+            check(address[0])
+        return connect(self, address)
+
+    monkeypatch.setattr(socket, "getaddrinfo", checked_lookup)
+    monkeypatch.setattr(socket.socket, "connect", checked_connect)
+
+
+@pytest.fixture
+def server():
+    with FakeServer() as fake:
+        yield fake
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def streamed(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    try:
+        return models.chat_folder()
+    except AgencyError:
+        pytest.skip("The model is not downloaded: run python tests/support/models.py")
+
+
+@pytest.fixture(scope="session")
+def gguf_file(model_folder, tmp_path_factory):
+    from support.to_gguf import convert
+
+    path = tmp_path_factory.mktemp("gguf") / "smol.gguf"
+    convert(model_folder, path)
+    yield path
+    path.unlink()
+
+
+def find_server(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not on PATH (.ci/run installs it)")
+
+
+@contextmanager
+def running(command, is_ready):
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None, f"{command[0]} exited"
+                try:
+                    is_ready()
+                    break
+                except OSError as error:
+                    getattr(error, "close", lambda: None)()
+                    time.sleep(0.1)
+            else:
+                pytest.fail(f"{command[0]} did not start")
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def llama_url(request):
+    program, port = find_server("llama-server"), free_port()
+    command = [program, "-m", request.getfixturevalue("gguf_file"), "--host", "127.0.0.1", "--port", port]
+    command += ["-c", 2048, "-np", 1, "--jinja", "--chat-template-file", ROOT / "tests/support/tools.jinja"]
+    command += ["--offline", "--no-webui", "-a", "smol", "--temp", 0]
+    url = f"http://127.0.0.1:{port}"
+    with running(command, lambda: urllib.request.urlopen(f"{url}/health", timeout=5).close()):
+        yield f"{url}/v1"

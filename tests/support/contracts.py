@@ -1,0 +1,103 @@
+"""Checks request bodies against the SDKs' own parameter types, and against the vendors' history rules."""
+
+import collections.abc
+import functools
+import re
+import types
+import typing
+
+import typing_extensions
+from anthropic.types import message_create_params
+from huggingface_hub import TextGenerationInputGenerateParameters
+from openai.types.chat import completion_create_params
+from openai.types.responses import response_create_params
+
+TYPES = {
+    "chat": (
+        completion_create_params.CompletionCreateParamsNonStreaming,
+        completion_create_params.CompletionCreateParamsStreaming,
+    ),
+    "responses": (
+        response_create_params.ResponseCreateParamsNonStreaming,
+        response_create_params.ResponseCreateParamsStreaming,
+    ),
+    "anthropic": (
+        message_create_params.MessageCreateParamsNonStreaming,
+        message_create_params.MessageCreateParamsStreaming,
+    ),
+}
+
+
+def check_body(wire, body):
+    if wire == "text":
+        assert set(body) <= {"inputs", "parameters", "stream"}
+        assert set(body["parameters"]) <= set(TextGenerationInputGenerateParameters.__dataclass_fields__)
+        return
+    assert mismatch(body, TYPES[wire][bool(body.get("stream"))], "body") is None
+    if wire == "anthropic":
+        check_anthropic_turns(body)
+
+
+def check_anthropic_turns(body):
+    turns = body["messages"]
+    assert [turn["role"] for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"]
+    assert body.get("system", "unset").strip()
+    asked, seen = [], set()
+    for turn in turns:
+        blocks = turn["content"]
+        assert blocks
+        assert all(block["text"].strip() for block in blocks if block["type"] == "text")
+        results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+        assert sorted(results) == sorted(asked)
+        assert all(block["type"] == "tool_result" for block in blocks[: len(results)])
+        asked = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        assert all(re.fullmatch(r"[\w-]+", name, re.ASCII) and name not in seen for name in asked)
+        seen.update(asked)
+
+
+def check_calls_are_answered(messages):
+    """Every call is followed at once by exactly one result, and no result stands alone."""
+    waiting = []
+    for message in messages:
+        if message.role == "tool":
+            assert message.tool_call_id in waiting
+            waiting.remove(message.tool_call_id)
+        else:
+            assert not waiting
+            waiting = [call.id for call in message.tool_calls]
+    assert not waiting
+
+
+@functools.cache
+def hints(typed_dict):
+    return typing_extensions.get_type_hints(typed_dict, include_extras=True)
+
+
+def mismatch(value, kind, where):
+    """Return why a value is not of a type, or None. Unlike pydantic, this refuses unknown keys."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    wrong = f"{where}: {value!r} is not {kind}"[:300]
+    if kind in (object, typing.Any):
+        return None
+    if origin in (typing.Required, typing.NotRequired, typing.Annotated):
+        return mismatch(value, arguments[0], where)
+    if origin in (typing.Union, types.UnionType):
+        reasons = [mismatch(value, option, where) for option in arguments]
+        return max(reasons, key=lambda reason: reason.index(":")) if all(reasons) else None
+    if origin is typing.Literal:
+        return None if value in arguments else wrong
+    if typing_extensions.is_typeddict(kind):
+        if not isinstance(value, dict):
+            return wrong
+        fields = hints(kind)
+        required = {name for name, hint in fields.items() if typing.get_origin(hint) is typing.Required}
+        if odd := (value.keys() - fields.keys()) | (required - value.keys()):
+            return f"{where}: unknown or missing {odd}"
+        return next(filter(None, (mismatch(value[k], fields[k], f"{where}.{k}") for k in value)), None)
+    if origin in (dict, collections.abc.Mapping):
+        return None if isinstance(value, dict) else wrong
+    if origin is not None:
+        if not isinstance(value, list):
+            return wrong
+        return next(filter(None, (mismatch(item, arguments[0], f"{where}[]") for item in value)), None)
+    return None if isinstance(value, (int, float) if kind is float else kind) else wrong

@@ -1,0 +1,117 @@
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from agency import Message, Reply, Request
+from agency.providers import Anthropic, Azure, HuggingFace, OpenAI
+from agency.testing import Fault
+
+ROOT = Path(__file__).parents[2]
+KEY = "sk-test-0123456789"
+
+# Each way to reach a model: its class, its arguments and its wire format.
+PROVIDERS = {
+    "openai-chat": (OpenAI, {"api": "chat"}, "chat"),
+    "openai-responses": (OpenAI, {"api": "responses"}, "responses"),
+    "azure-chat": (Azure, {}, "chat"),
+    "azure-responses": (Azure, {"api": "responses"}, "responses"),
+    "anthropic": (Anthropic, {}, "anthropic"),
+    "huggingface-chat": (HuggingFace, {}, "chat"),
+    "huggingface-text": (HuggingFace, {"api": "text"}, "text"),
+}
+CHAT_PROVIDERS = [name for name in PROVIDERS if name != "huggingface-text"]
+
+
+def provider(name, url, **arguments):
+    kind, fixed, _ = PROVIDERS[name]
+    return kind(**{"base_url": url, "api_key": KEY, "model": "m"} | fixed | arguments)
+
+
+def wire_of(name):
+    return PROVIDERS[name][2]
+
+
+def ask(text="Hi", **fields):
+    return Request(messages=[Message("user", text)], **fields)
+
+
+def said(text="", *, finish="stop", usage=None, **fields):
+    return Reply(Message("assistant", text, **fields), finish=finish, **({"usage": usage} if usage else {}))
+
+
+def texts(messages):
+    return [message.text for message in messages]
+
+
+class Heard:
+    """A sink that keeps what it gets."""
+
+    def __init__(self):
+        self.deltas = []
+
+    async def __call__(self, delta):
+        self.deltas.append(delta)
+
+    @property
+    def text(self):
+        return "".join(delta.text for delta in self.deltas)
+
+    @property
+    def reasoning(self):
+        return "".join(delta.reasoning for delta in self.deltas)
+
+
+def sse(*events):
+    lines = (event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in events)
+    return "".join(f"data: {line}\n\n" for line in lines).encode()
+
+
+def stream_of(*events):
+    return Fault.raw(sse(*events))
+
+
+def json_body(body, status=200):
+    return Fault.raw(json.dumps(body).encode(), content_type="application/json", status=status)
+
+
+def chunk(finish=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def forever(_request=None):
+    await asyncio.Event().wait()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run_python(*arguments, stdin="", cwd=None, env=None):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        timeout=500,
+        check=False,
+    )
+
+
+def run_code(code, *arguments, **options):
+    """Run a program in a fresh interpreter, where any warning shows on standard error."""
+    return run_python("-X", "dev", "-c", textwrap.dedent(code), *arguments, **options)

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from agency.testing import Fault
+
+from support.helpers import free_port, run_python
+from support.terminal import terminal
+
+
+@pytest.fixture
+def chat(server, tmp_path):
+    def run(*arguments, **options):
+        where = ["--model", "openai:m", "--base-url", server.url]
+        return run_python("-m", "agency", "chat", *where, *arguments, cwd=tmp_path, **options)
+
+    return run
+
+
+def sent(received):
+    return [message["content"] for message in received.body["messages"]]
+
+
+def test_a_piped_prompt_is_answered_as_plain_text(server, chat):
+    server.add(["Hel", "lo\x1b[2J [bold]"])
+    result = chat("Review", "this", "--temperature", "0", "--max-tokens", "9", stdin="\ufeffone\r\ntwo é\r\n")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "Hello[2J [bold]\n", "")
+    body = server.requests[0].body
+    assert (sent(server.requests[0]), body["temperature"], body["max_tokens"]) == (
+        ["Review this\n\none\ntwo é"],
+        0,
+        9,
+    )
+
+
+def test_a_history_is_resumed_with_one_system_prompt_and_the_memory_loses_none_of_it(server, chat, tmp_path):
+    server.add("long " * 50, "two")
+    chat("--history", "h.json", "--system", "Old", "first")
+    chat("--history", "h.json", "--system", "New", "--memory", "30", "second")
+    assert sent(server.requests[1]) == ["New", "second"]
+    saved = json.loads((tmp_path / "h.json").read_text())["messages"]
+    assert [message["text"] for message in saved] == ["New", "first", "long " * 50, "second", "two"]
+
+
+def test_the_cache_answers_a_second_run(server, chat):
+    server.add("once")
+    assert [chat("--cache", "c", "Hi").stdout for _ in range(2)] == ["once\n"] * 2
+
+
+def test_env_is_read_as_notepad_saves_it(server, tmp_path):
+    server.add("ok")
+    lines = f"AGENCY_MODEL=openai:from-env\nOPENAI_BASE_URL = {server.url}\nexport OPENAI_API_KEY='sk-é' \n"
+    (tmp_path / ".env").write_text(lines.replace("é", "e"), "utf-8-sig", newline="\r\n")
+    assert run_python("-m", "agency", "chat", "Hi", cwd=tmp_path).stdout == "ok\n"
+    assert (server.requests[0].body["model"], server.requests[0].headers["authorization"]) == (
+        "from-env",
+        "Bearer sk-e",
+    )
+    (tmp_path / ".env").write_text(lines, "utf-16")
+    assert (
+        run_python("-m", "agency", "chat", "Hi", cwd=tmp_path).stderr
+        == "error: .env is not UTF-8 text. Save it as UTF-8.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--base-url", "", "Hi"], "Set OPENAI_API_KEY"),
+        (["--model", "gpt", "Hi"], "provider:model"),
+        (["--base-url", "localhost", "Hi"], "must be a URL"),
+        (["Hi"], "text/html, not JSON"),
+        ([], "nothing to answer"),
+        (["--memory", "0", "Hi"], "at least 1"),
+        (["--memory", "1", "Hi"], "Raise the limit"),
+        (["--history", "damaged.json", "Hi"], "damaged.json is damaged"),
+        (["--history", ".", "Hi"], "directory"),
+    ],
+)
+def test_a_failure_is_one_line(server, chat, tmp_path, arguments, cause):
+    server.add(Fault.raw(b"<html>", content_type="text/html"))
+    (tmp_path / "damaged.json").write_text("{")
+    result = chat(*arguments)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert line.startswith("error: ")
+    assert cause in line
+    assert (tmp_path / "damaged.json").read_text() == "{"
+
+
+def test_a_server_that_is_down_is_retried_and_then_one_line(chat):
+    result = chat("--base-url", f"http://127.0.0.1:{free_port()}", "Hi")
+    assert [line.split(":")[0] for line in result.stderr.splitlines()] == ["warning", "warning", "error"]
+
+
+def test_ctrl_c_stops_the_reply_and_an_error_does_not_end_the_chat(server, tmp_path):
+    server.add("Fine", ["Rambling", Fault.stall()], Fault.status(400, "Bad"), "Done")
+    with terminal("chat", "--model", "openai:m", "--base-url", server.url, cwd=tmp_path) as chat:
+        for keys, answer in [("one\n", "Fine"), ("two\n", "Rambling")]:
+            chat.expect("you> ")
+            chat.type(keys)
+            chat.expect(answer)
+        chat.type("\x03")
+        chat.expect("(stopped)")
+        for keys, answer in [("three\n", "error: "), ("four\n", "Done")]:
+            chat.expect("you> ")
+            chat.type(keys)
+            chat.expect(answer)
+        chat.expect("you> ")
+        chat.type("\x04")
+        assert chat.process.wait(30) == 0
+    assert sent(server.requests[-1]) == ["one", "Fine", "four"]

@@ -1,0 +1,38 @@
+"""Runs the Python blocks of each page, in order, with a FakeServer in place of the vendors."""
+
+import ast
+import asyncio
+import inspect
+import re
+
+import pytest
+
+from agency.testing import FakeServer
+
+from support.helpers import ROOT
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
+]
+
+# What the model says first on a page. After that it always says "Fine."
+SCRIPTS = {}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    async def run():
+        names = {"__name__": "example"}
+        for block in BLOCK.findall(page.read_text()):
+            result = eval(compile(block, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+            if inspect.iscoroutine(result):
+                await result
+
+    monkeypatch.chdir(tmp_path)
+    script = SCRIPTS.get(page.name, [])
+    with FakeServer(*script, default="Fine.") as server:
+        for variable in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+            monkeypatch.setenv(variable, server.url)
+        asyncio.run(run())
+    assert len(server.requests) >= len(script)

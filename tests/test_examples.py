@@ -1,0 +1,48 @@
+import re
+
+import pytest
+
+from agency.testing import FakeServer
+
+from support.helpers import ROOT, run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_each_role_has_its_own_model_and_temperature_and_hears_the_other(tmp_path):
+    with FakeServer("poem one", "advice one", "poem two", "advice two") as server:
+        flags = "--model openai:big --critic-model openai:small --poet-temperature 1.2 --critic-temperature 0"
+        flags += " --theme rain --genre haiku --notes gently --rounds 2"
+        result = run_python(
+            EXAMPLES / "poet_critic.py", *flags.split(), cwd=tmp_path, env={"OPENAI_BASE_URL": server.url}
+        )
+    assert re.findall(r"== (\w+), round (\d) ==\n(.*)", result.stdout) == [
+        ("Poet", "1", "poem one"),
+        ("Critic", "1", "advice one"),
+        ("Poet", "2", "poem two"),
+        ("Critic", "2", "advice two"),
+    ]
+    bodies = [received.body for received in server.requests]
+    assert [(body["model"], body["temperature"]) for body in bodies] == [("big", 1.2), ("small", 0)] * 2
+    prompts = [body["messages"][-1]["content"] for body in bodies]
+    assert all(word in prompts[0] for word in ("rain", "haiku", "gently"))
+    assert "poem one" in prompts[1]
+    assert "advice one" in prompts[2]
+
+
+def test_the_hardened_example_pays_once(tmp_path):
+    with FakeServer(*"abc") as server:
+        env = {"OPENAI_BASE_URL": server.url, "AGENCY_MODEL": "openai:m"}
+        runs = [run_python(EXAMPLES / "hardened.py", cwd=tmp_path, env=env).stdout for _ in range(2)]
+    assert [output.count("from the cache") for output in runs] == [0, 3]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "command", [["limerick.py"], ["poet_critic.py", "--rounds", "1"]], ids=lambda c: c[0]
+)
+def test_examples_run_on_the_default_model_and_say_what_it_is(command, model_folder, tmp_path):
+    result = run_python(EXAMPLES / command[0], *command[1:], cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("only shows the mechanics") == 1
+    assert re.search(r"\w", re.sub("==.*==", "", result.stdout))
