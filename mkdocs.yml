@@ -29,10 +29,14 @@ nav:
   - Guide:
       - agents.md
       - providers.md
+      - tools.md
+      - output.md
       - wrappers.md
       - memory.md
       - testing.md
       - commands.md
+  - Systems:
+      - react.md
   - Background:
       - formats.md
       - architecture.md
@@ -42,4 +46,6 @@ nav:
       - api/providers.md
       - api/wrappers.md
       - api/memory.md
+      - api/tools.md
+      - api/systems.md
       - api/testing.md

@@ -25,6 +25,7 @@ from agency.memory import BufferMemory, SummarizerMemory, TokenBufferMemory
 from agency.messages import Attachment, Message, ToolCall
 from agency.templated import Templated
 from agency.tokens import NaiveTokenCounter, TiktokenCounter, estimate_tokens
+from agency.tools import Tool
 from agency.wrappers import Cache, Cached, DiskCache, MemoryCache, RateLimiting, Retrying
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "Templated",
     "TiktokenCounter",
     "TokenBufferMemory",
+    "Tool",
     "ToolCall",
     "ToolError",
     "ToolSpec",

@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from agency._loops import call, cancel_and_wait
 from agency._text import printable
 from agency.client import Delta, Sink
 from agency.config import Config, Stream
-from agency.events import Event
+from agency.events import Event, EventHandler
 from agency.messages import Message
+
+T = TypeVar("T")
 
 
 class Reporter:
@@ -61,6 +63,19 @@ class Reporter:
         return Event(kind, agent=config.name, parent=self.parent, text=text, data=data)
 
 
+def to_each(*handlers: EventHandler | None) -> EventHandler | None:
+    """Return one handler that tells each of these, once."""
+    distinct = [
+        handler for n, handler in enumerate(handlers) if handler is not None and handler not in handlers[:n]
+    ]
+
+    async def tell(event: Event) -> None:
+        for handler in distinct:
+            await call(handler, event)
+
+    return tell if distinct else None
+
+
 def _writer(stream: Stream) -> Callable[[str], object]:
     if callable(stream):
         return stream
@@ -75,25 +90,26 @@ def _writer(stream: Stream) -> Callable[[str], object]:
 
 
 @asynccontextmanager
-async def iterate_text(
-    respond: Callable[[Callable[[str], Awaitable[None]]], Coroutine[Any, Any, object]],
-) -> AsyncIterator[AsyncIterator[str]]:
+async def iterate(
+    respond: Callable[[Callable[[T], Awaitable[None]]], Coroutine[Any, Any, object]],
+) -> AsyncIterator[AsyncIterator[T]]:
     """Run `respond(write)` in a task, and iterate over what it writes. Leaving the block cancels it."""
-    pieces: asyncio.Queue[str | None] = asyncio.Queue()
+    items: asyncio.Queue[T | None] = asyncio.Queue()
 
-    async def write(text: str) -> None:
-        pieces.put_nowait(text)
-        # The turn goes no further than its reader, so stopping early never races with the reply's end.
-        await pieces.join()
+    async def write(item: T) -> None:
+        if not turn.done():
+            items.put_nowait(item)
+            # The turn goes no further than its reader, so stopping early never races with the reply's end.
+            await items.join()
 
-    async def read() -> AsyncIterator[str]:
-        while (text := await pieces.get()) is not None:
-            yield text
-            pieces.task_done()
+    async def read() -> AsyncIterator[T]:
+        while (item := await items.get()) is not None:
+            yield item
+            items.task_done()
         await turn
 
     turn = asyncio.create_task(respond(write))
-    turn.add_done_callback(lambda _: pieces.put_nowait(None))
+    turn.add_done_callback(lambda _: items.put_nowait(None))
     try:
         yield read()
     finally:

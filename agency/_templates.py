@@ -1,20 +1,32 @@
 """Jinja templates, as prompts use them."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+@lru_cache(maxsize=256)
+def _compile(source: str) -> "jinja2.Template":
+    from jinja2 import StrictUndefined
+    from jinja2.sandbox import SandboxedEnvironment
+
+    return SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True).from_string(
+        source
+    )
 
 
 class Template:
     """A compiled template. A syntax error or a missing variable is a `ValueError` that names it."""
 
     def __init__(self, name: str, source: str) -> None:
-        from jinja2 import StrictUndefined, TemplateSyntaxError
-        from jinja2.sandbox import SandboxedEnvironment
+        from jinja2 import TemplateSyntaxError
 
         self._name = name
-        environment = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
         try:
-            self._template = environment.from_string(source)
+            self._template = _compile(source)
         except TemplateSyntaxError as error:
             raise ValueError(f"Template {name!r}, line {error.lineno}: {error.message}") from None
 

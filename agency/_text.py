@@ -15,3 +15,11 @@ def mend(text: str) -> str:
 def printable(text: str) -> str:
     """Remove the control characters that a terminal would obey. Newlines and tabs stay."""
     return _CONTROL.sub("", mend(text))
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep the start and the end of a long text, with a note of how much was cut between them."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 4
+    return f"{text[: limit - tail]}\n[... {len(text) - limit} characters cut ...]\n{text[len(text) - tail :]}"

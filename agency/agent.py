@@ -4,19 +4,31 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
 from dataclasses import replace
 from threading import Lock
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from agency._loops import run_blocking
-from agency._reporting import Reporter, iterate_text
+from agency._reporting import Reporter, iterate, to_each
 from agency._saved import read_history, write_history
-from agency.client import Client, Metered, Reply, Request, Usage
+from agency.client import Client, Metered, Reply, Request, Sink, Usage, without_cut_calls
 from agency.config import Config, Options
-from agency.errors import BusyError, RequestError
-from agency.messages import Attachment, Message
+from agency.errors import BusyError, Paused, RequestError, StepLimitError
+from agency.events import Event
+from agency.messages import Attachment, Message, ToolCall
+from agency.tools._calls import DECLINED, NOT_RUN, answer_calls, unanswered
+from agency.tools.tool import Tool, as_name, as_tools, failed
+
+if TYPE_CHECKING:
+    from agency._output import Output
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The turn that this code is running within. It is how an agent that is a tool finds its caller.
+_running: ContextVar[tuple["Agent", Config]] = ContextVar("running")
 
 
 class Agent:
@@ -69,6 +81,11 @@ class Agent:
         return tuple(self._messages)
 
     @property
+    def pending(self) -> tuple[ToolCall, ...]:
+        """The tool calls that a pause left unanswered."""
+        return tuple(unanswered(self._messages))
+
+    @property
     def last_reply(self) -> Reply | None:
         """The latest reply, with its finish reason and usage."""
         return self._last_reply
@@ -94,19 +111,57 @@ class Agent:
         return text
 
     def append(self, *messages: Message) -> None:
-        """Add ready-made messages."""
+        """Add ready-made messages. Any but a tool result declines the calls that are `pending`."""
         self._check_idle()
         for message in _checked(messages):
+            if message.role != "tool":
+                self._close_calls(DECLINED, self._config)
             self._add(message, self._config)
 
+    @overload
     async def respond(
-        self, *, client: Client | None = None, sample: int | None = None, **overrides: Unpack[Options]
-    ) -> str:
-        """Take a turn, and return the reply's text.
+        self,
+        *,
+        output: None = None,
+        client: Client | None = None,
+        sample: int | None = None,
+        **overrides: Unpack[Options],
+    ) -> str: ...
+
+    @overload
+    async def respond(
+        self,
+        *,
+        output: type[T],
+        client: Client | None = None,
+        sample: int | None = None,
+        **overrides: Unpack[Options],
+    ) -> T: ...
+
+    @overload
+    async def respond(
+        self,
+        *,
+        output: object,
+        client: Client | None = None,
+        sample: int | None = None,
+        **overrides: Unpack[Options],
+    ) -> Any: ...
+
+    async def respond(
+        self,
+        *,
+        output: object = None,
+        client: Client | None = None,
+        sample: int | None = None,
+        **overrides: Unpack[Options],
+    ) -> Any:
+        """Take a turn: ask the model, run the tools that it calls until it answers, and return the text.
 
         A turn that fails or is cancelled leaves a valid history, so you can simply call this again.
 
         Args:
+            output: A type. The turn then returns a validated value of it, or raises `OutputError`.
             client: Replaces the agent's client for this call.
             sample: A number that tells otherwise equal requests apart in a cache.
             **overrides: Replace the agent's `Options` for this call. None unsets one.
@@ -114,47 +169,64 @@ class Agent:
         config = _with_options(self._config, overrides, client)
         if not self._turn.acquire(blocking=False):
             raise self._busy()
+        running = _running.set((self, config))
         try:
-            await self._reporter.flush()
-            reply = await self._ask(config, sample, keep_trimmed="memory" not in overrides)
-            return reply.message.text
+            return await self._take_turn(config, output, sample, keep_trimmed="memory" not in overrides)
+        except Paused:
+            raise
+        except BaseException:
+            self._close_calls(NOT_RUN, config)
+            raise
         finally:
+            _running.reset(running)
             self._turn.release()
 
-    async def _ask(self, config: Config, sample: int | None, *, keep_trimmed: bool) -> Reply:
+    async def _take_turn(
+        self, config: Config, output: object, sample: int | None, *, keep_trimmed: bool
+    ) -> Any:
         client = Metered(config.client, self._spend)
-        messages = self._messages
-        if config.memory is not None:
-            messages = _checked(await config.memory(self.messages, replace(config, client=client)))
-        if not messages:
-            raise RequestError(f"Agent {self.name!r} has an empty history. Call listen() before respond().")
-        request = Request(
-            model=config.model,
-            messages=messages,
-            max_tokens=config.max_tokens,
-            temperature=config.temperature,
-            stop=config.stop,
-            params=config.params,
-            sample=sample,
-            sink=self._reporter.sink(config),
-        )
-        reply = self._last_reply = await client.complete(request)
-        if reply.finish == "length":
-            logger.warning("The reply of %r was cut at the token limit (max_tokens).", self.name)
-        elif reply.finish == "refusal":
-            logger.warning("The model refused to answer %r.", self.name)
-        if keep_trimmed:
-            self._messages = messages
-        self._add(reply.message, config)
+        wanted = None if output is None else _output_of(output)
+
+        async def complete(request: Request) -> Reply:
+            self._last_reply = await client.complete(request)
+            return self._last_reply
+
         await self._reporter.flush()
-        return reply
+        await answer_calls(self._messages, config, self._reporter)  # Those that a pause left.
+        for _ in range(config.max_steps):
+            messages = self._messages
+            if config.memory is not None:
+                messages = _checked(await config.memory(self.messages, replace(config, client=client)))
+            request = _request(messages, config, sample, self._reporter.sink(config))
+            if wanted is None:
+                reply = await complete(request)
+                answer = reply.message.text
+            else:
+                reply, answer = await wanted.obtain(complete, request)
+
+            if keep_trimmed:
+                self._messages = messages
+            self._add(_accepted(reply, self.name), config)
+            await self._reporter.flush()
+            if not self._messages[-1].tool_calls:
+                return answer
+            await answer_calls(self._messages, config, self._reporter)
+        raise StepLimitError(
+            f"Agent {self.name!r} was still calling tools after max_steps={config.max_steps} requests. "
+            "Call respond() again to let it go on."
+        )
 
     def stream(self, **overrides: Any) -> AbstractAsyncContextManager[AsyncIterator[str]]:
         """Take a turn as `async with agent.stream() as chunks: async for text in chunks`.
 
         It takes what `respond` takes. Leaving the block early cancels the turn.
         """
-        return iterate_text(lambda write: self.respond(**overrides, stream=write))
+        return iterate(lambda write: self.respond(**overrides, stream=write))
+
+    def events(self, **overrides: Any) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Like `stream`, but iterate over the turn's events: its text, and its tools' starts and ends too."""
+        handler = overrides.pop("on_event", self._config.on_event)
+        return iterate(lambda write: self.respond(**overrides, on_event=to_each(handler, write)))
 
     def respond_sync(self, **overrides: Any) -> Any:
         """`respond`, blocking. It also works inside a running loop, as in a notebook.
@@ -186,6 +258,30 @@ class Agent:
             **options,
         )
 
+    def as_tool(self, description: str, *, name: str | None = None) -> Tool:
+        """Return a tool through which another agent can ask this one.
+
+        Each call runs on a fork, so calls run in parallel and leave this history alone. What they spend
+        counts in this agent's usage and in the caller's, and the caller's `on_event` hears their events.
+
+        Args:
+            description: Tells the calling model what this agent is good for.
+            name: The tool's name. The default is made from the agent's.
+        """
+
+        async def ask(message: str) -> str:
+            caller, calling = _running.get((self, self._config))
+            helper = self.fork(on_event=to_each(self._config.on_event, calling.on_event))
+            helper._reporter.parent = caller.name
+            helper.listen(message)
+            try:
+                return await helper.respond()
+            finally:
+                for agent in {self, caller}:
+                    agent._spend(helper.usage)
+
+        return Tool.from_function(ask, name=name or as_name(self.name), description=description, timeout=None)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history and the conversation id to a JSON file, atomically."""
         write_history(path, self._config.conversation, self.messages)
@@ -202,6 +298,12 @@ class Agent:
     def _add(self, message: Message, config: Config) -> None:
         self._messages.append(message)
         self._reporter.added(config, message)
+
+    def _close_calls(self, reason: str, config: Config) -> None:
+        results = [failed(call, reason) for call in unanswered(self._messages)]
+        self._messages += results
+        for result in results:
+            self._reporter.added(config, result)
 
     def _spend(self, usage: Usage) -> None:
         self._usage += usage
@@ -229,8 +331,46 @@ def _with_options(config: Config, options: Mapping[str, Any], client: Client | N
         if value is None:
             del values[name]
         else:
-            values[name] = value
+            values[name] = as_tools(value) if name == "tools" else value
     return Config(**values)
+
+
+def _request(messages: list[Message], config: Config, sample: int | None, sink: Sink | None) -> Request:
+    if not messages:
+        raise RequestError(f"Agent {config.name!r} has an empty history. Call listen() before respond().")
+    choice = config.tool_choice
+    if choice not in (None, "auto", "none"):
+        if not config.tools or choice not in ("required", *(tool.name for tool in config.tools)):
+            raise RequestError(f"tool_choice={choice!r} names none of the agent's tools.")
+        if messages[-1].role == "tool":  # The forced call has been made; now the model may answer.
+            choice = None
+    return Request(
+        model=config.model,
+        messages=messages,
+        tools=config.tools,
+        tool_choice=choice if config.tools else None,
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        stop=config.stop,
+        params=config.params,
+        sample=sample,
+        sink=sink,
+    )
+
+
+def _accepted(reply: Reply, name: str) -> Message:
+    """Return the message that joins the history, with a warning if it is not a whole answer."""
+    if reply.finish == "length":
+        logger.warning("The reply of %r was cut at the token limit (max_tokens).", name)
+    elif reply.finish == "refusal":
+        logger.warning("The model refused to answer %r.", name)
+    return without_cut_calls(reply).message
+
+
+def _output_of(kind: object) -> "Output":
+    from agency._output import Output  # It loads pydantic, which `import agency` does not.
+
+    return Output(kind)
 
 
 def _checked(messages: Iterable[Message]) -> list[Message]:

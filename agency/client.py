@@ -1,7 +1,7 @@
 """The seam between agents and models: a `Request` goes in, a `Reply` comes back."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Protocol, Self
 
 from agency._records import read_fields, without_unset
@@ -240,6 +240,13 @@ class Reply:
         fields["message"] = Message.from_dict(fields["message"])
         fields["usage"] = Usage.from_dict(fields.get("usage", {}))
         return cls(**fields)
+
+
+def without_cut_calls(reply: Reply) -> Reply:
+    """Drop the calls of a reply that was cut or refused: their arguments may be partial."""
+    if reply.finish in ("length", "refusal") and reply.message.tool_calls:
+        return replace(reply, message=replace(reply.message, tool_calls=(), provider_data=None))
+    return reply
 
 
 class Client(Protocol):

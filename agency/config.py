@@ -33,7 +33,8 @@ class Options(TypedDict, total=False):
         stream: A text file, or a sync or async callable, that gets the text as it arrives.
         tools: Functions or `Tool`s that the model may call.
         tool_choice: `"auto"`, `"none"`, or, for a turn's first request, `"required"` or a tool's name.
-        max_steps: The most rounds of tool calls in one turn. The default is 20.
+        max_steps: The most requests in one turn, not counting those that ask again for an `output`.
+            The default is 20.
         approve: A sync or async callable that says whether a `ToolCall` may run, or raises `Paused`.
         on_event: A sync or async callable that gets each `Event`. Replies are then streamed.
     """

@@ -1,6 +1,7 @@
 """A poet writes, a critic responds, and the poet tries again."""
 
 import argparse
+from typing import Literal
 
 from agency import Agent, Retrying, Templated
 from agency.cli import open_model, run_script, show
@@ -14,7 +15,10 @@ POET = {
 CRITIC = {
     "role": "You are a poetry critic. You give brief, concrete advice.",
     "review": "A {{ genre }} about {{ theme }}:\n\n{{ poem }}\n\nIn two sentences, how could it be better?",
+    "score": "Now score that {{ genre }} from 1 (poor) to 10 (perfect).",
 }
+
+Score = Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,6 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--genre", default="poem", help="such as haiku or sonnet")
     parser.add_argument("--notes", default="", help="further wishes for the poet")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument(
+        "--threshold", type=float, help="stop once the critic's score, out of 10, reaches this"
+    )
     for role in ("poet", "critic"):
         parser.add_argument(f"--{role}-model", help=f"provider:model, for the {role} alone")
         parser.add_argument(f"--{role}-temperature", type=float)
@@ -57,6 +64,12 @@ async def main() -> None:
         poem = await speak(poet, number)
         critic.listen("review", poem=poem, **brief)
         critique = await speak(critic, number)
+        if arguments.threshold is not None:
+            critic.listen("score", **brief)
+            score = await critic.respond(output=Score)
+            show(f"Score: {score}/10\n")
+            if score >= arguments.threshold:
+                break
         poet.listen("revise", critique=critique, **brief)
 
 

@@ -1,11 +1,6 @@
 import ipaddress
 import os
-import shutil
 import socket
-import subprocess
-import time
-import urllib.request
-from contextlib import contextmanager
 
 # Before anything reads them: no real key or endpoint, no telemetry, and a Hub that is not there.
 for variable in list(os.environ):
@@ -23,6 +18,7 @@ from agency.testing import FakeServer  # noqa: E402
 
 from support import models  # noqa: E402
 from support.helpers import ROOT, free_port  # noqa: E402
+from support.servers import find_server, running  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -93,37 +89,11 @@ def gguf_file(model_folder, tmp_path_factory):
     path.unlink()
 
 
-def find_server(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not on PATH (.ci/run installs it)")
-
-
-@contextmanager
-def running(command, is_ready):
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            for _ in range(600):
-                assert process.poll() is None, f"{command[0]} exited"
-                try:
-                    is_ready()
-                    break
-                except OSError as error:
-                    getattr(error, "close", lambda: None)()
-                    time.sleep(0.1)
-            else:
-                pytest.fail(f"{command[0]} did not start")
-            yield process
-        finally:
-            process.kill()
-
-
 @pytest.fixture(scope="session")
 def llama_url(request):
     program, port = find_server("llama-server"), free_port()
     command = [program, "-m", request.getfixturevalue("gguf_file"), "--host", "127.0.0.1", "--port", port]
     command += ["-c", 2048, "-np", 1, "--jinja", "--chat-template-file", ROOT / "tests/support/tools.jinja"]
     command += ["--offline", "--no-webui", "-a", "smol", "--temp", 0]
-    url = f"http://127.0.0.1:{port}"
-    with running(command, lambda: urllib.request.urlopen(f"{url}/health", timeout=5).close()):
-        yield f"{url}/v1"
+    with running(command, port, health="/health"):
+        yield f"http://127.0.0.1:{port}/v1"

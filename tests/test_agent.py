@@ -25,13 +25,7 @@ from agency import (
 )
 from agency.testing import ScriptedClient
 
-from support.helpers import forever, said, texts, until
-
-
-def listening(*steps, **options):
-    agent = Agent("a", client=ScriptedClient(*steps), **options)
-    agent.listen("Hi")
-    return agent
+from support.helpers import forever, listening, said, texts, until
 
 
 async def test_a_turn_sends_the_history_and_adds_the_reply():

@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from agency import ToolCall
 from agency.testing import FakeServer
 
 from support.helpers import ROOT
@@ -17,7 +18,15 @@ PAGES = [
 ]
 
 # What the model says first on a page. After that it always says "Fine."
-SCRIPTS = {}
+SCRIPTS = {
+    "tools.md": [
+        ToolCall("c1", "weather", '{"city": "Oslo"}'),
+        "Cold.",
+        ToolCall("c2", "cancel_order", '{"order": 7}'),
+    ],
+    "output.md": ['{"title": "Emma", "year": 1815}', '{"value": "positive"}'],
+    "react.md": ["Action: sandbox\n2 ** 64", "Final Answer: 18446744073709551616", "Final Answer: 20"],
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,7 +4,7 @@ import pytest
 
 from agency.testing import FakeServer
 
-from support.helpers import ROOT, run_python
+from support.helpers import ROOT, calling, run_python
 
 EXAMPLES = ROOT / "examples"
 
@@ -46,3 +46,32 @@ def test_examples_run_on_the_default_model_and_say_what_it_is(command, model_fol
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("only shows the mechanics") == 1
     assert re.search(r"\w", re.sub("==.*==", "", result.stdout))
+
+
+def test_the_poet_stops_once_the_score_reaches_the_threshold(tmp_path):
+    with FakeServer("p", "c", '{"value": 7}', "p", "c", '{"value": 8}') as server:
+        flags = ["--model", "openai:m", "--rounds", "5", "--threshold", "8"]
+        result = run_python(
+            EXAMPLES / "poet_critic.py", *flags, cwd=tmp_path, env={"OPENAI_BASE_URL": server.url}
+        )
+    assert (result.returncode, re.findall(r"Score: (\d+)", result.stdout)) == (0, ["7", "8"])
+
+
+def test_the_tools_example_with_a_model_that_calls_tools(tmp_path):
+    with FakeServer(calling("weekday", day="1969-07-20"), '{"weekday": "Sunday"}') as server:
+        result = run_python(
+            EXAMPLES / "tools.py", "--model", "openai:m", cwd=tmp_path, env={"OPENAI_BASE_URL": server.url}
+        )
+    assert result.stdout == "Answer(weekday='Sunday')\n"
+    assert "result: Sunday" in result.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("example", "ending"), [("react.py", r"\((done|step_limit|gave_up)\)"), ("tools.py", "Answer")]
+)
+def test_the_default_model_really_runs_a_tool(example, ending, model_folder, tmp_path):
+    result = run_python(EXAMPLES / example, cwd=tmp_path)
+    assert re.search(ending, result.stdout), result.stderr
+    if example == "react.py":
+        assert "clerk result: The shop has 42 apples." in result.stderr

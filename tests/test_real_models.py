@@ -1,9 +1,10 @@
 """One behaviour suite on a real model: in the process, and through llama-server on each wire format."""
 
 import asyncio
-import http.server
-import threading
+import json
+from typing import Literal
 
+import pydantic
 import pytest
 
 from agency import (
@@ -11,14 +12,16 @@ from agency import (
     Attachment,
     ContextOverflowError,
     RequestError,
+    StepLimitError,
     SummarizerMemory,
     ToolSpec,
     TransientError,
 )
 from agency.providers import Local
 
-from support.helpers import ask, provider, run_code
+from support.helpers import ROOT, ask, provider, run_python
 from support.models import CHAT_MODEL
+from support.site import site
 
 pytestmark = pytest.mark.integration
 
@@ -142,24 +145,65 @@ async def test_local_has_a_time_limit(model_folder):
 
 
 def test_a_model_that_the_hub_does_not_have_is_one_line():
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        result = run_code(
-            "from agency.cli import main; main()",
-            *["chat", "--model", "local:nobody/nothing", "Hi"],
-            env={"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"},
-        )
-        hub.shutdown()
+    with site({}) as (port, _):
+        arguments = ["chat", "--model", "local:nobody/nothing", "Hi"]
+        result = run_python("-m", "agency", *arguments, env={"HF_ENDPOINT": f"http://127.0.0.1:{port}"})
     assert result.stderr.endswith(
         "error: There is no model 'nobody/nothing', on disk or on Hugging Face. Check its name.\n"
     )
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", SERVED)
+async def test_a_tool_call_makes_the_round_trip(llama_url, name, streamed):
+    asked = []
+
+    def get_time(city: Literal["Paris", "Rome"]) -> str:
+        """Tell the time in a city."""
+        asked.append(city)
+        return "12:34"
+
+    agent = Agent("a", client=provider(name, llama_url), tools=[get_time], max_tokens=60)
+    agent.listen("What time is it in Paris?")
+    stream = [].append if streamed else None
+    with pytest.raises(StepLimitError):
+        await agent.respond(tool_choice="required", max_steps=1, stream=stream)
+    without_the_call = agent.fork(messages=agent.messages[:1])
+    await without_the_call.respond(tool_choice="none", max_tokens=1)
+    assert await agent.respond(tool_choice="none", stream=stream)
+    assert asked == ["Paris"]
+    assert [message.role for message in agent.messages] == ["user", "assistant", "tool", "assistant"]
+    assert agent.messages[2].text == "12:34"
+    assert agent.last_reply.usage.input_tokens > without_the_call.usage.input_tokens + 30
+
+
+class City(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    size: Literal["small", "large"]
+
+
+@pytest.mark.parametrize("agent", ["local", "openai-chat", "huggingface-chat"], indirect=True)
+async def test_a_schema_is_enforced(agent):
+    agent.listen("Describe the capital of France.")
+    assert isinstance(await agent.fork().respond(output=City, max_tokens=100), City)
+    assert await agent.respond(output=Literal["north", "south"], max_tokens=100) in ("north", "south")
+
+
+async def test_local_calls_a_tool_when_its_chat_template_has_a_place_for_one(model_folder, tmp_path):
+    for file in model_folder.iterdir():
+        if file.name != "tokenizer_config.json":
+            (tmp_path / file.name).symlink_to(file)
+    config = json.loads((model_folder / "tokenizer_config.json").read_bytes())
+    config["chat_template"] = (ROOT / "tests/support/tools.jinja").read_text()
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+
+    def get_time(city: str) -> str:
+        """Tell the time in a city."""
+        return f"12:34 in {city}"
+
+    agent = Agent("a", client=Local(tmp_path), tools=[get_time], temperature=0, max_tokens=60, max_steps=1)
+    agent.listen("What time is it in Paris?")
+    with pytest.raises(StepLimitError):
+        await agent.respond()
+    assert agent.messages[-1].text == "12:34 in Paris"
+    assert await agent.respond(tool_choice="none")

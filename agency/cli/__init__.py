@@ -2,5 +2,6 @@
 
 from agency.cli._main import main
 from agency.cli._script import open_model, run_script, show
+from agency.cli._view import TerminalView
 
-__all__ = ["main", "open_model", "run_script", "show"]
+__all__ = ["TerminalView", "main", "open_model", "run_script", "show"]

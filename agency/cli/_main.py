@@ -3,10 +3,10 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat
+from agency.cli import _chat, _react
 from agency.cli._script import run_script
 
-_COMMANDS = {"chat": _chat}
+_COMMANDS = {"chat": _chat, "react": _react}
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
-"""The flags that every command has, and the agent that they describe."""
+"""The flags that every command has, the agent that they describe, and how a run is reported."""
 
 import argparse
 from typing import Unpack
 
 from agency import Agent, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
-from agency.cli._script import open_model
+from agency.cli._script import note, open_model, show
 from agency.providers import Local
+from agency.systems import Outcome
+from agency.wrappers._base import find_provider
 
 # A tiny model may never stop by itself.
 _LOCAL_MAX_TOKENS = 400
@@ -34,3 +36,15 @@ def make_agent(name: str, arguments: argparse.Namespace, **options: Unpack[Optio
     if arguments.max_tokens is None and isinstance(provider, Local):
         options["max_tokens"] = _LOCAL_MAX_TOKENS
     return Agent(name, client=client, **options)
+
+
+def is_local(agent: Agent) -> bool:
+    return isinstance(find_provider(agent.config.client), Local)
+
+
+def report(outcome: Outcome) -> int:
+    """Print a run's answer and cost, and return the exit status: 3 if it stopped before it was done."""
+    if outcome.answer:
+        show(f"{outcome.answer}\n")
+    note(f"({outcome.usage.input_tokens} tokens in, {outcome.usage.output_tokens} out)")
+    return 0 if outcome.stop == "done" else 3

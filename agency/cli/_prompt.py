@@ -37,6 +37,19 @@ def read_line(prompt: str) -> str | None:
                 return None
 
 
+def read_answer(prompt: str) -> str:
+    """Ask on standard error, and return one line. It blocks the loop, so that work waits for the user.
+
+    Ctrl-C, like the end of input, raises `EOFError`.
+    """
+    print(prompt, end="", file=sys.stderr, flush=True)
+    with _on_ctrl_c(signal.default_int_handler):
+        try:
+            return input().strip()
+        except KeyboardInterrupt:
+            raise EOFError from None
+
+
 async def until_ctrl_c(work: Coroutine[Any, Any, object]) -> bool:
     """Await the work, and return whether it finished. Ctrl-C cancels the work alone."""
     loop = asyncio.get_running_loop()

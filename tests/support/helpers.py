@@ -7,9 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from agency import Message, Reply, Request
+from agency import Agent, Message, Reply, Request, ToolCall
 from agency.providers import Anthropic, Azure, HuggingFace, OpenAI
-from agency.testing import Fault
+from agency.testing import Fault, ScriptedClient
 
 ROOT = Path(__file__).parents[2]
 KEY = "sk-test-0123456789"
@@ -42,6 +42,22 @@ def ask(text="Hi", **fields):
 
 def said(text="", *, finish="stop", usage=None, **fields):
     return Reply(Message("assistant", text, **fields), finish=finish, **({"usage": usage} if usage else {}))
+
+
+def calling(name, call_id="c1", /, **arguments):
+    return ToolCall(call_id, name, json.dumps(arguments))
+
+
+async def use(tool, /, **arguments):
+    """Call a tool as a model would, and return the tool message."""
+    return await tool.answer(calling(tool.name, **arguments))
+
+
+def listening(*steps, **options):
+    """An agent with a script, that has been greeted."""
+    agent = Agent("a", client=ScriptedClient(*steps), **options)
+    agent.listen("Hi")
+    return agent
 
 
 def texts(messages):

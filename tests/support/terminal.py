@@ -39,6 +39,7 @@ def terminal(*arguments, cwd=None):
         stdout=theirs,
         stderr=theirs,
         cwd=cwd,
+        env=os.environ | {"TERM": "xterm"},
         start_new_session=True,
         preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
     ) as process:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from agency._checks import check_choice
-from agency.client import Delta, Finish, Reply, Request, Usage
+from agency.client import Delta, Finish, Reply, Request, Usage, without_cut_calls
 from agency.messages import Attachment, Message, ToolCall
 
 Json = dict[str, Any]
@@ -67,12 +67,9 @@ class Reader(ABC):
 
     def reply(self) -> Reply:
         message, finish = self.message(), self.finish
-        if finish in ("length", "refusal"):
-            if message.tool_calls:  # Their arguments may be cut short, so they must never run.
-                message = replace(message, tool_calls=(), provider_data=None)
-        else:
-            finish = "tool_calls" if message.tool_calls else "stop"
-        return Reply(message, finish=finish, usage=self.usage, model=self.model)
+        if finish == "stop" and message.tool_calls:
+            finish = "tool_calls"
+        return without_cut_calls(Reply(message, finish=finish, usage=self.usage, model=self.model))
 
     def tool_call(self, position: int, call_id: str | None, name: str | None, arguments: Any) -> ToolCall:
         """Make a call from what a server sent, which may lack an id or hold its arguments as an object."""

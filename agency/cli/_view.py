@@ -1,0 +1,78 @@
+"""A live view of events in the terminal."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from agency import Event
+from agency._text import printable, shorten
+
+_STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "stop": "bold"}
+_SILENT = ("message", "text", "reasoning")
+_LONGEST_TEXT = 1200
+
+
+class TerminalView:
+    """Shows any system's events on standard error. Pass it as `on_event`.
+
+    Within a `with` block it also shows a spinner. Text is never read as markup or escape codes.
+    """
+
+    def __init__(self) -> None:
+        from rich.console import Console
+
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._spinner = self._console.status("working")
+        self._depths: dict[str | None, int] = {}
+        self._spinning = False
+
+    def __enter__(self) -> Self:
+        self._spinning = True
+        self._spinner.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._spinning = False
+        self._spinner.stop()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hide the spinner while the user is asked something."""
+        self._spinner.stop()
+        try:
+            yield
+        finally:
+            if self._spinning:
+                self._spinner.start()
+
+    def __call__(self, event: Event) -> None:
+        from rich.text import Text
+
+        depth = self._depths.setdefault(event.agent, self._depths.get(event.parent, -1) + 1)
+        if event.kind in _SILENT:
+            return
+        label, text = event.kind.replace("_", " "), event.text
+        if event.kind == "tool_start":
+            label, text = "action", describe_call(event.text, event.data["arguments"])
+        elif event.kind == "tool_end":
+            label = "error" if event.data["is_error"] else "result"
+            text = text.removeprefix("Error: ")
+        elif event.kind == "stop":
+            text = f"{event.data['stop']} {text}"
+        indent = "  " * min(depth, 8)
+        body = printable(shorten(text.strip(), _LONGEST_TEXT)).replace("\n", f"\n{indent}    ")
+        name = (f"{indent}{printable(event.agent)} ", "bold")
+        line = Text.assemble(name, (f"{label}: ", _STYLES.get(label, "magenta")), body)
+        self._console.print(line, soft_wrap=True)
+
+
+def describe_call(name: str, arguments: str) -> str:
+    """Show a lone text argument as it is, so that code reads as code."""
+    try:
+        [value] = json.loads(arguments).values()
+    except (ValueError, AttributeError, RecursionError):
+        value = None
+    if not isinstance(value, str):
+        return f"{name} {arguments}"
+    return f"{name}\n{value}" if "\n" in value else f"{name} {value}"

@@ -1,0 +1,138 @@
+"""What the systems share: prompts, a step limit, events, usage and a true reason for stopping."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agency import Agent, BudgetError, Client, Delta, Event, Reply, Request, StepLimitError, Templated, Usage
+from agency._checks import check_count
+from agency._loops import call
+from agency._reporting import to_each
+from agency._templates import Template
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a run ended.
+
+    Attributes:
+        answer: The answer, or "" if there is none.
+        stop: The true reason: `"done"`, `"step_limit"`, `"budget"` or `"gave_up"`. More may be added.
+        usage: The tokens that the run spent, in all of its roles.
+        events: All that `on_event` was told.
+    """
+
+    answer: str
+    stop: str
+    usage: Usage
+    events: Sequence[Event]
+
+
+class GaveUp(Exception):
+    """The model cannot do what the system needs of it."""
+
+
+class System:
+    def __init__(
+        self,
+        agent: Agent,
+        default_prompts: Mapping[str, str],
+        *,
+        max_steps: int,
+        on_event: Callable[[Event], object] | None,
+        prompts: Mapping[str, str] | None,
+    ) -> None:
+        if isinstance(agent, Templated):
+            agent = agent._agent
+        if not isinstance(agent, Agent):
+            raise TypeError(f"{type(self).__name__} takes an Agent first, not {type(agent).__name__}.")
+        check_count("max_steps", max_steps)
+        for name in prompts or ():
+            if name not in default_prompts:
+                raise ValueError(f"There is no prompt {name!r}. There are: {', '.join(default_prompts)}.")
+        self._agent = agent
+        self._max_steps = max_steps
+        self._on_event = to_each(agent.config.on_event, on_event)
+        sources = {**default_prompts, **(prompts or {})}
+        self._prompts = {name: Template(name, source) for name, source in sources.items()}
+
+    def _prompt(self, prompt: str, /, **data: Any) -> str:
+        return self._prompts[prompt].render(data).strip()
+
+    def _start(self, goal: str) -> "Run":
+        if not isinstance(goal, str) or not goal.strip():
+            raise ValueError(f"{type(self).__name__}.run() needs a text to work on.")
+        return Run(self._agent, self._max_steps, self._on_event)
+
+
+class Run:
+    """One run of a system.
+
+    Attributes:
+        client: The agent's client, for every role of the run.
+        answer: What to give as the answer if the run stops early.
+    """
+
+    def __init__(self, agent: Agent, max_steps: int, on_event: Callable[[Event], object] | None) -> None:
+        self.client = _Unstreamed(agent.config.client)
+        self.answer = ""
+        self.steps_left = max_steps
+        self._agent = agent
+        self._on_event = on_event
+        self._events: list[Event] = []
+        self._forks: list[Agent] = []
+
+    def fork(self, name: str, *, parent: str | None = None, **overrides: Any) -> Agent:
+        """Return an agent for one role, whose events and usage belong to this run."""
+
+        async def hear(event: Event) -> None:
+            if event.kind not in ("text", "reasoning"):  # The message that follows has them whole.
+                await self._publish(replace(event, parent=event.parent or parent))
+
+        options: dict[str, Any] = {"client": self.client, "on_event": hear} | overrides
+        self._forks.append(self._agent.fork(name, **options))
+        return self._forks[-1]
+
+    def step(self) -> None:
+        """Use up one step."""
+        if self.steps_left <= 0:
+            raise StepLimitError("The run has used its max_steps.")
+        self.steps_left -= 1
+
+    async def emit(
+        self, kind: str, agent: str, text: str = "", *, parent: str | None = None, **data: Any
+    ) -> None:
+        await self._publish(Event(kind, agent=agent, parent=parent, text=text, data=data))
+
+    async def outcome(self, work: Awaitable[str]) -> Outcome:
+        """Await the run's work, and say how it ended."""
+        reason = ""
+        try:
+            self.answer, stop = await work, "done"
+        except StepLimitError:
+            stop = "step_limit"
+        except BudgetError as error:
+            stop, reason = "budget", str(error)
+        except GaveUp as error:
+            stop, reason = "gave_up", str(error)
+        await self.emit("stop", self._agent.name, reason, stop=stop)
+        usage = sum((fork.usage for fork in self._forks), Usage())
+        return Outcome(answer=self.answer, stop=stop, usage=usage, events=tuple(self._events))
+
+    async def _publish(self, event: Event) -> None:
+        self._events.append(event)
+        if self._on_event is not None:
+            await call(self._on_event, event)
+
+
+class _Unstreamed:
+    """Asks for whole replies. A stream that breaks cannot be retried, and would end a long run."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    async def complete(self, request: Request) -> Reply:
+        reply = await self.client.complete(replace(request, sink=None))
+        if request.sink is not None and reply.message.text:
+            await request.sink(Delta(reply.message.text))
+        return reply

@@ -1,0 +1,191 @@
+"""ReAct: think, act, observe, until there is an answer."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from agency import Agent, Delta, Event, Message, OutputError, Reply, Request, StepLimitError, Tool, ToolCall
+from agency.systems._react_text import Step, as_arguments, describe_input, parse_step
+from agency.systems._run import GaveUp, Outcome, Run, System
+
+_TOOLS = """\
+{% for tool in tools %}
+- {{ tool.name }}: {{ tool.description }} Its input is {{ tool.input }}.
+{% endfor %}
+"""
+PROMPTS = {
+    "system": f"""\
+Work out the answer to the user's question step by step. You have these tools:
+{_TOOLS}
+Start each entry on a new line with its tag. To use a tool, write this and then stop:
+Thought: what you need to find out
+Action: the tool's name
+the tool's input, on the following lines
+
+You will be given the result as an Observation. Never write one yourself. You may also note a Question, \
+its Answer, or an Assumption. When you know the answer, write:
+Final Answer: the answer""",
+    "structured": f"""\
+Work out the answer to the user's question step by step. You have these tools:
+{_TOOLS}
+In each step give a short thought, an action and its input. The action is a tool's name, and you will be \
+given its result. When you know the answer, give it as the input of the action final_answer.""",
+    "question": "Question: {{ question }}",
+    "observation": "Observation: {{ result }}",
+    "continue": "Go on. Your next step must be an action or the final answer, in the form that was described.",
+}
+
+_ORIGIN = "react"
+_FINAL = "final_answer"
+_MAX_IDLE_STEPS = 3
+
+
+class ReAct(System):
+    """Answers a question by using tools one at a time. It needs no tool calling from the model.
+
+    Later runs on the same object are follow-up questions. The agent's `approve` and `memory` apply.
+    Besides an agent's events, it reports `thought`. After three steps in a row with neither an action nor
+    an answer, it gives up.
+
+    Args:
+        agent: The agent to fork. Its own tools are offered too.
+        tools: Functions or `Tool`s.
+        structured: Makes each step structured output in place of tagged text, which a small model can follow.
+        max_steps: The most steps in one run.
+        on_event: A sync or async callable that gets each `Event`.
+        prompts: Jinja texts to replace any of `agency.systems.react.PROMPTS`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        tools: Sequence[Tool | Callable[..., Any]] = (),
+        *,
+        structured: bool = False,
+        max_steps: int = 15,
+        on_event: Callable[[Event], object] | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
+        given = self._agent.fork(tools=tools).config.tools
+        self._agent = self._agent.fork(
+            tools=[*(t for t in self._agent.config.tools if t not in given), *given]
+        )
+        self._structured = structured
+        described = [
+            {"name": tool.name, "description": tool.description, "input": describe_input(tool)}
+            for tool in self._agent.config.tools
+        ]
+        rules = self._prompt("structured" if structured else "system", tools=described)
+        self._history: Sequence[Message] = [*self._agent.messages, Message("system", rules, origin=_ORIGIN)]
+
+    async def run(self, question: str) -> Outcome:
+        """Work on a question until it is answered or a limit is reached."""
+        run = self._start(question)
+        steps = _Steps(run, self._agent.name, self._prompt, structured=self._structured)
+        conversation = self._agent.config.conversation
+        agent = run.fork(self._agent.name, client=steps, messages=self._history, conversation=conversation)
+        try:
+            return await run.outcome(self._work(run, agent, steps, question))
+        finally:
+            self._history = agent.messages
+
+    async def _work(self, run: Run, agent: Agent, steps: "_Steps", question: str) -> str:
+        agent.listen(self._prompt("question", question=question))
+        idle = 0
+        while True:
+            run.step()
+            with suppress(StepLimitError):  # One step at a time: this is how the agent says that it acted.
+                await agent.respond(max_steps=1)
+            if steps.latest.answer is not None:
+                return steps.latest.answer
+            idle = 0 if steps.latest.action else idle + 1
+            if idle == _MAX_IDLE_STEPS:
+                raise GaveUp(f"{idle} steps in a row had neither an action nor an answer.")
+            if idle:
+                agent.append(Message("user", self._prompt("continue"), origin="observation"))
+
+
+class _Steps:
+    """A client that gives tool calling to a model without it, so that the agent's own loop runs the tools.
+
+    On the way out, calls and results become plain text. On the way back, an action becomes a call.
+    """
+
+    def __init__(self, run: Run, name: str, prompt: Callable[..., str], *, structured: bool) -> None:
+        self.client = run.client
+        self.latest = Step("")
+        self._run = run
+        self._name = name
+        self._prompt = prompt
+        self._structured = structured
+
+    async def complete(self, request: Request) -> Reply:
+        if not any(message.origin == _ORIGIN for message in request.messages):
+            return await self.client.complete(request)  # A memory is writing a summary.
+        messages = [self._as_text(message) for message in request.messages]
+        plain = replace(request, messages=messages, tools=(), tool_choice=None, sink=None)
+        if self._structured:
+            reply, step = await self._structured_step(plain, _actions(request))
+        else:
+            reply = await self.client.complete(plain)
+            step = parse_step(reply.message.text)
+            # A step that ends before the place where the reply was cut is still whole.
+            if reply.finish != "stop" and step.text == reply.message.text.rstrip():
+                step = Step(step.text, step.thought)
+            else:
+                reply = replace(reply, finish="stop")
+        self.latest = step
+        if step.thought:
+            await self._run.emit("thought", self._name, step.thought)
+        if request.sink is not None:
+            await request.sink(Delta(f"{step.text}\n"))
+        return replace(reply, message=Message("assistant", step.text, tool_calls=_calls(step, request)))
+
+    def _as_text(self, message: Message) -> Message:
+        if message.role == "tool":
+            return Message("user", self._prompt("observation", result=message.text), origin="observation")
+        return Message("assistant", message.text) if message.tool_calls else message
+
+    async def _structured_step(self, request: Request, actions: list[str]) -> tuple[Reply, Step]:
+        options: dict[str, Any] = {"model": request.model, "max_tokens": request.max_tokens}
+        options |= {"temperature": request.temperature, "stop": request.stop, "params": request.params}
+        asker = Agent(self._name, client=self.client, messages=request.messages, **options)
+        try:
+            chosen = await asker.respond(output=_step_type(actions))
+            text, is_final = asker.messages[-1].text, chosen.action == _FINAL
+            step = Step(text, chosen.thought, None if is_final else chosen.action, chosen.input)
+            if is_final:
+                step = replace(step, answer=chosen.input.strip() or None)
+        except OutputError as error:
+            step = Step(error.text)
+        return Reply(Message("assistant", step.text), usage=asker.usage), step
+
+
+def _actions(request: Request) -> list[str]:
+    names = [tool.name for tool in request.tools]
+    if request.tool_choice in names:
+        return [request.tool_choice]
+    return {"required": names, "none": [_FINAL]}.get(request.tool_choice or "auto", [*names, _FINAL])
+
+
+def _step_type(actions: list[str]) -> Any:
+    import pydantic
+
+    literal: Any = Literal
+    # The bound is for the grammar alone: without one, a small model may never close the string.
+    thought = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 200})]
+    return pydantic.create_model("Step", thought=thought, action=literal[tuple(actions)], input=str)
+
+
+def _calls(step: Step, request: Request) -> list[ToolCall]:
+    if step.action is None:
+        return []
+    tools = {tool.name.lower(): tool for tool in request.tools} | {tool.name: tool for tool in request.tools}
+    tool = tools.get(step.action) or tools.get(step.action.lower())
+    call_id = f"step_{len(request.messages)}"
+    if tool is None:
+        return [ToolCall(call_id, step.action, json.dumps({"input": step.input}))]
+    return [ToolCall(call_id, tool.name, as_arguments(tool, step.input))]

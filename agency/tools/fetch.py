@@ -1,0 +1,155 @@
+"""Reading the web."""
+
+import asyncio
+import ipaddress
+import socket
+import ssl
+from collections.abc import Iterable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from agency._checks import check_count, check_number
+from agency._loops import in_thread
+from agency.errors import ToolError
+from agency.tools.tool import FunctionTool
+
+if TYPE_CHECKING:
+    import httpx
+
+_MAX_REDIRECTS = 5
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_BLOCKS = "address article blockquote br dd div dt h1 h2 h3 h4 h5 h6 hr li p pre section title tr"
+
+
+class Fetch(FunctionTool):
+    """Lets the model read a public web page, or other text such as JSON, with a GET.
+
+    Private, loopback and other non-public addresses are refused, after each redirect too. The request goes
+    to the very address that was checked, and never through a proxy.
+
+    Args:
+        allow_hosts: Hosts that may be read whatever their address.
+        allow_private: Lets every address be read.
+        timeout: The seconds that a page may take, redirects included.
+        max_bytes: The most that is read of a page.
+    """
+
+    def __init__(
+        self,
+        *,
+        allow_hosts: Iterable[str] = (),
+        allow_private: bool = False,
+        timeout: float = 20.0,
+        max_bytes: int = 2 * 2**20,
+    ) -> None:
+        check_number("timeout", timeout)
+        check_count("max_bytes", max_bytes)
+        self._allow_hosts = {
+            host.lower() for host in ([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
+        }
+        self._allow_private = allow_private
+        self._max_bytes = max_bytes
+        super().__init__(self._fetch, name="fetch", timeout=timeout)
+
+    async def _fetch(self, url: str) -> str:
+        """Get the text of a web page or an API's answer, from its full URL."""
+        import httpx
+
+        try:
+            target = httpx.URL(url.strip())
+            for _ in range(_MAX_REDIRECTS + 1):
+                response, body = await self._get(target)
+                if not response.has_redirect_location:
+                    return await self._as_text(response, body)
+                target = target.join(response.headers["location"])
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            raise ToolError(f"Could not fetch {url}: {error or type(error).__name__}") from None
+        raise ToolError(f"{url} redirects more than {_MAX_REDIRECTS} times.")
+
+    async def _get(self, url: "httpx.URL") -> tuple["httpx.Response", bytes]:
+        import httpx
+
+        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+            raise ToolError(f"Only http and https URLs can be fetched, not {url}.")
+        addresses = await self._addresses(url)
+        headers = {"Host": url.netloc.decode(), "User-Agent": "agency-llm", "Accept-Encoding": "identity"}
+        extensions = {"sni_hostname": url.raw_host.decode()}
+        async with httpx.AsyncClient(verify=await in_thread(_tls), trust_env=False, timeout=None) as client:
+            while True:
+                pinned = url.copy_with(host=addresses.pop(0))
+                request = client.build_request("GET", pinned, headers=headers, extensions=extensions)
+                try:
+                    response = await client.send(request, stream=True)
+                except httpx.ConnectError:
+                    if not addresses:
+                        raise
+                else:
+                    return response, b"" if response.has_redirect_location else await self._read(response)
+
+    async def _addresses(self, url: "httpx.URL") -> list[str]:
+        found = await asyncio.get_running_loop().getaddrinfo(
+            url.raw_host.decode(), None, type=socket.SOCK_STREAM
+        )
+        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        if not (self._allow_private or url.host in self._allow_hosts or all(map(is_public, addresses))):
+            raise ToolError(f"{url.host} is not a public address, so it may not be fetched.")
+        return addresses
+
+    async def _read(self, response: "httpx.Response") -> bytes:
+        # One layer of gzip swells a thousandfold at most; others can swell without limit in one read.
+        if response.headers.get("content-encoding", "identity").lower() not in (
+            "identity",
+            "gzip",
+            "deflate",
+        ):
+            raise ToolError("The page is compressed in a way that was not asked for.")
+        body = bytearray()
+        async for data in response.aiter_bytes():
+            body += data
+            if len(body) > self._max_bytes:
+                break
+        return bytes(body[: self._max_bytes + 1])
+
+    async def _as_text(self, response: "httpx.Response", body: bytes) -> str:
+        kind = response.headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
+        if "html" in kind:
+            text = await in_thread(lambda: _html_text(body[: self._max_bytes], response.charset_encoding))
+        elif kind.startswith("text/") or kind.endswith(("json", "xml", "yaml", "javascript")):
+            text = body[: self._max_bytes].decode(response.encoding or "utf-8", "replace")
+        else:
+            raise ToolError(f"The page is {kind}, not text.")
+        if response.is_error:
+            raise ToolError(f"HTTP {response.status_code}: {text[:500]}")
+        return text + (f"\n[Cut at {self._max_bytes} bytes.]" if len(body) > self._max_bytes else "")
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if isinstance(ip, ipaddress.IPv6Address):  # Some IPv6 addresses stand for IPv4 ones.
+        if ip in _NAT64:
+            ip = ipaddress.IPv4Address(ip.packed[-4:])
+        elif ip.is_site_local:
+            return False
+        else:
+            ip = ip.ipv4_mapped or ip.sixtofour or ip
+    return ip.is_global and not (ip.is_multicast or ip.is_reserved)
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
+def _html_text(body: bytes, encoding: str | None) -> str:
+    from bs4 import BeautifulSoup
+
+    page = BeautifulSoup(body, "html.parser", from_encoding=encoding)
+    blocks = _BLOCKS.split()
+    for element in page.find_all([*blocks, "td", "th"]):
+        gap = "\n" if element.name in blocks else " "
+        element.insert(0, gap)
+        element.append(gap)
+    lines = (" ".join(line.split()) for line in page.get_text().split("\n"))
+    return "\n".join(line for line in lines if line)

@@ -1,0 +1,106 @@
+"""Files under one folder."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from agency.errors import ToolError
+from agency.tools.tool import FunctionTool
+
+_LARGEST_FILE = 10 * 2**20
+_PAGE_CHARS = 16_000
+
+
+class Files(FunctionTool):
+    """Lets the model read, write, append to and list UTF-8 text files of up to 10 MiB under a folder.
+
+    No path or symbolic link leads outside it. The methods raise `ToolError`.
+
+    Args:
+        root: The folder. It is made if it is missing.
+    """
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self._root = Path(root).expanduser().resolve()
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._lock = threading.Lock()
+        super().__init__(self._files, name="files")
+
+    def read(self, path: str) -> str:
+        """Return a file's text."""
+        with self._using(path) as file:
+            if file.stat().st_size > _LARGEST_FILE:
+                raise ToolError(f"{path} is larger than 10 MiB.")
+            return file.read_text(encoding="utf-8-sig")
+
+    def write(self, path: str, content: str) -> str:
+        """Replace a file's text, making the file and its folders if need be."""
+        return self._put(path, content, "wb")
+
+    def append(self, path: str, content: str) -> str:
+        """Add text to the end of a file, making it if need be."""
+        return self._put(path, content, "ab")
+
+    def list(self, path: str = ".") -> str:
+        """Return a folder's entries, one on each line. A folder's name ends in a slash."""
+        with self._using(path) as folder:
+            names = [entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in os.scandir(folder)]
+        return "\n".join(sorted(names)) or "The folder is empty."
+
+    def _files(
+        self,
+        action: Literal["read", "write", "append", "list"],
+        path: str = ".",
+        content: str | None = None,
+        offset: int = 0,
+    ) -> str:
+        """Read, write, append to or list text files in the workspace.
+
+        Args:
+            path: Relative to the workspace.
+            content: The text to write or append.
+            offset: The character at which to start reading.
+        """
+        if action == "list":
+            return self.list(path)
+        if action == "read":
+            text, end = self.read(path), max(offset, 0) + _PAGE_CHARS
+            more = f"\n[More remains: read again with offset={end}.]" if len(text) > end else ""
+            return text[end - _PAGE_CHARS : end] + more
+        if content is None:
+            raise ToolError(f"To {action}, give the content.")
+        return self.write(path, content) if action == "write" else self.append(path, content)
+
+    def _put(self, path: str, content: str, mode: str) -> str:
+        with self._using(path) as file:
+            data = content.encode()
+            if len(data) + (file.stat().st_size if mode == "ab" and file.exists() else 0) > _LARGEST_FILE:
+                raise ToolError(f"{path} would be larger than 10 MiB.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open(mode) as opened:
+                opened.write(data)
+        return f"Wrote {len(content)} characters to {path}."
+
+    @contextmanager
+    def _using(self, path: str) -> Iterator[Path]:
+        """Resolve a path within the root, and report failures without revealing where the root is."""
+        try:
+            with self._lock:
+                target = (self._root / path).resolve()
+                if not target.is_relative_to(self._root):
+                    raise ToolError(f"{path} is outside the workspace.")
+                # After a loop of links, resolve() leaves the rest of the path as it is.
+                if any(part.is_symlink() for part in (target, *target.parents)):
+                    raise ToolError(f"{path} goes through a loop of links.")
+                if target.exists() and not (target.is_file() or target.is_dir()):
+                    raise ToolError(f"{path} is not a regular file.")
+                yield target
+        except UnicodeError:
+            raise ToolError(f"{path} is not UTF-8 text.") from None
+        except OSError as error:
+            raise ToolError(f"{path}: {error.strerror}.") from None
+        except (ValueError, RuntimeError):  # A NUL, or links that form a loop.
+            raise ToolError(f"{path!r} is not a valid path.") from None

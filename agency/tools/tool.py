@@ -1,0 +1,193 @@
+"""A tool: what the model is told about it, and how one call of it is answered."""
+
+import asyncio
+import inspect
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from agency._checks import check_count, check_number
+from agency._loops import in_thread
+from agency._text import shorten
+from agency.client import ToolSpec
+from agency.errors import AuthError, BillingError, BudgetError, Paused, ToolError
+from agency.messages import Message, ToolCall
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIMEOUT = 300.0
+DEFAULT_MAX_CHARS = 20_000
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_ENDS_THE_TURN = (BudgetError, AuthError, BillingError, Paused)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool(ToolSpec):
+    """Something that a model can call. A plain function in `tools=[...]` becomes one by itself.
+
+    Attributes:
+        name: Up to 64 letters, digits, underscores and hyphens.
+        description: What it does and when to use it.
+        schema: The JSON Schema of its arguments, an object. Arguments are checked against it.
+        run: A sync or async callable that takes the arguments as keywords. A sync one runs in a thread.
+            A text that it returns is the result, and anything else is written as JSON.
+        timeout: The seconds that a call may take, or None. A sync function cannot be stopped: its
+            thread is abandoned.
+        max_chars: A longer result is cut in the middle, with a note.
+    """
+
+    run: Callable[..., Any]
+    timeout: float | None = DEFAULT_TIMEOUT
+    max_chars: int = DEFAULT_MAX_CHARS
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(
+                f"A tool's name must be 1 to 64 letters, digits, _ or -, not {self.name!r}. "
+                "Tool.from_function(function, name=...) gives it another."
+            )
+        if self.schema.get("type") != "object":
+            raise ValueError(f'The schema of the tool {self.name!r} must have "type": "object".')
+        if not callable(self.run):
+            raise TypeError(f"The tool {self.name!r} needs a callable as run=.")
+        if self.timeout is not None:
+            check_number("timeout", self.timeout)
+        check_count("max_chars", self.max_chars)
+
+    @staticmethod
+    def from_function(
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        max_chars: int = DEFAULT_MAX_CHARS,
+    ) -> "Tool":
+        """Make a tool from a function's signature and docstring. Arguments are validated with pydantic.
+
+        Arguments that `functools.partial` has bound are hidden from the model, and it cannot set them.
+        """
+        return FunctionTool(
+            function, name=name, description=description, timeout=timeout, max_chars=max_chars
+        )
+
+    async def answer(self, call: ToolCall) -> Message:
+        """Run one call, and return its tool message. A failure is a message with `is_error` set.
+
+        Only `BudgetError`, `AuthError`, `BillingError` and `Paused` are raised.
+        """
+        try:
+            text = _as_text(await self.invoke(call.arguments))
+        except ToolError as error:
+            return failed(call, shorten(str(error), self.max_chars))
+        return Message("tool", shorten(text, self.max_chars), tool_call_id=call.id)
+
+    async def invoke(self, arguments: str) -> Any:
+        """Validate JSON arguments, run the tool and return its value. A failure is a `ToolError`."""
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                run = partial(self.run, **self._validate(arguments.strip() or "{}"))
+                result = run() if inspect.iscoroutinefunction(run) else await in_thread(run)
+                return await result if inspect.isawaitable(result) else result
+        except (ToolError, *_ENDS_THE_TURN):
+            raise
+        except (Exception, SystemExit) as error:
+            if limit.expired():
+                raise ToolError(f"Timed out after {self.timeout} s; it may have taken effect.") from None
+            # The message may hold secrets or paths, so the model sees only the type.
+            logger.exception("The tool %r failed.", self.name)
+            raise ToolError(f"The tool failed with {type(error).__name__}.") from None
+
+    def _validate(self, arguments: str) -> dict[str, Any]:
+        try:
+            values: dict[str, Any] = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise ToolError(f"Invalid arguments: they are not JSON ({error}).") from None
+        problems = [
+            ": ".join([*map(str, error.absolute_path), error.message])
+            for error in self._validator.iter_errors(values)
+        ]
+        if problems:
+            raise ToolError(f"Invalid arguments: {'; '.join(problems[:10])}")
+        return values
+
+    @cached_property
+    def _validator(self) -> Any:
+        from jsonschema import validators
+        from referencing import Registry
+
+        schema = dict(self.schema)
+        # With an empty registry, a reference to a URL is never fetched.
+        return validators.validator_for(schema)(schema, registry=Registry())
+
+
+class FunctionTool(Tool):
+    """A tool whose schema and validation come from a function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        max_chars: int = DEFAULT_MAX_CHARS,
+    ) -> None:
+        from agency.tools._signature import Signature
+
+        self._signature = Signature(function)
+        super().__init__(
+            name=self._signature.name if name is None else name,
+            description=self._signature.description if description is None else description,
+            schema=self._signature.schema,
+            run=function,
+            timeout=timeout,
+            max_chars=max_chars,
+        )
+
+    def _validate(self, arguments: str) -> dict[str, Any]:
+        return self._signature.validate(arguments)
+
+
+def as_tools(items: Iterable[Any]) -> tuple[Tool, ...]:
+    """Turn what a user gave as `tools=` into tools with distinct names."""
+    if callable(items) or isinstance(items, Tool | str):
+        raise TypeError("tools must be a list, even for one tool: tools=[tool].")
+    tools: dict[str, Tool] = {}
+    for item in items:
+        if isinstance(item, type) and issubclass(item, Tool):
+            raise TypeError(f"Pass an instance as a tool: {item.__name__}().")
+        if not (isinstance(item, Tool) or callable(item)):
+            raise TypeError(
+                f"A tool must be a function, a Tool or agent.as_tool(...), not {type(item).__name__}."
+            )
+        tool = item if isinstance(item, Tool) else FunctionTool(item)
+        if tool.name in tools:
+            raise ValueError(f"Two tools are named {tool.name!r}.")
+        tools[tool.name] = tool
+    return tuple(tools.values())
+
+
+def as_name(text: str) -> str:
+    """Make any text into a valid tool name."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", text)[:64]
+
+
+def failed(call: ToolCall, reason: str) -> Message:
+    return Message("tool", f"Error: {reason}", tool_call_id=call.id, is_error=True)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    import pydantic_core
+
+    try:
+        return pydantic_core.to_json(value, fallback=str).decode()
+    except ValueError:  # A cycle, or bytes that are not text.
+        return repr(value)

@@ -1,0 +1,44 @@
+"""ReAct answers a question with a tool, on any model: this one needs no tool calling."""
+
+import argparse
+
+from agency import Agent, Retrying, TokenBufferMemory, ToolError
+from agency.cli import TerminalView, open_model, run_script, show
+from agency.providers import Local
+from agency.systems import ReAct
+
+SHELVES = {"apples": 42, "pears": 7, "plums": 0}
+
+
+def stock(fruit: str) -> str:
+    """Look up how many of a fruit the shop has."""
+    found = [f"The shop has {count} {name}." for name, count in SHELVES.items() if name[:-1] in fruit.lower()]
+    if not found:
+        raise ToolError(f"Name one of: {', '.join(SHELVES)}.")
+    return " ".join(found)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="?", default="How many apples does the shop have?")
+    parser.add_argument("--model", help="provider:model")
+    arguments = parser.parse_args()
+
+    provider = open_model(arguments.model)
+    agent = Agent(
+        "clerk",
+        client=Retrying(provider),
+        max_tokens=500,
+        temperature=0 if isinstance(provider, Local) else None,
+        memory=TokenBufferMemory(800),
+        tool_choice="required",  # Look before answering.
+    )
+    with TerminalView() as view:
+        outcome = await ReAct(agent, [stock], structured=True, max_steps=4, on_event=view).run(
+            arguments.question
+        )
+    show(f"{outcome.answer or 'No answer.'} ({outcome.stop})\n")
+
+
+if __name__ == "__main__":
+    run_script(main)

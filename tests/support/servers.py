@@ -1,0 +1,46 @@
+"""Starting real servers on loopback."""
+
+import shutil
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+
+def find_server(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not on PATH (.ci/run installs it)")
+
+
+def is_ready(port, path):
+    try:
+        if path is None:
+            socket.create_connection(("127.0.0.1", port), 5).close()
+        else:
+            urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+        return False
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def running(command, port, *, health=None):
+    """Run a server for a block, which starts once the port is open or the health path answers."""
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            deadline = time.monotonic() + 90
+            while not is_ready(port, health):
+                assert process.poll() is None, f"{command[0]} exited"
+                assert time.monotonic() < deadline, f"{command[0]} did not start"
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.kill()
