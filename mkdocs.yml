@@ -33,11 +33,13 @@ nav:
       - output.md
       - wrappers.md
       - memory.md
+      - production.md
       - testing.md
       - commands.md
   - Systems:
       - react.md
   - Background:
+      - performance.md
       - formats.md
       - architecture.md
   - API reference:

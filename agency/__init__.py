@@ -26,7 +26,20 @@ from agency.messages import Attachment, Message, ToolCall
 from agency.templated import Templated
 from agency.tokens import NaiveTokenCounter, TiktokenCounter, estimate_tokens
 from agency.tools import Tool
-from agency.wrappers import Cache, Cached, DiskCache, MemoryCache, RateLimiting, Retrying
+from agency.wrappers import (
+    Budget,
+    Cache,
+    Cached,
+    DiskCache,
+    Fallback,
+    MemoryCache,
+    Quota,
+    RateLimiting,
+    RedisCache,
+    Retrying,
+    Spent,
+    Traced,
+)
 
 __all__ = [
     "AgencyError",
@@ -34,6 +47,7 @@ __all__ = [
     "Attachment",
     "AuthError",
     "BillingError",
+    "Budget",
     "BudgetError",
     "BufferMemory",
     "Cache",
@@ -45,6 +59,7 @@ __all__ = [
     "Delta",
     "DiskCache",
     "Event",
+    "Fallback",
     "IncompleteReplyError",
     "LimitError",
     "MemoryCache",
@@ -54,11 +69,14 @@ __all__ = [
     "Options",
     "OutputError",
     "Paused",
+    "Quota",
     "RateLimiting",
+    "RedisCache",
     "Reply",
     "Request",
     "RequestError",
     "Retrying",
+    "Spent",
     "StepLimitError",
     "SummarizerMemory",
     "Templated",
@@ -68,6 +86,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "ToolSpec",
+    "Traced",
     "TransientError",
     "Usage",
     "estimate_tokens",

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,15 +22,15 @@ def write_history(path: str | os.PathLike[str], conversation: str, messages: Seq
     data = json.dumps(document, ensure_ascii=False, indent=1).encode("utf-8", "backslashreplace")
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.", suffix=".tmp")
+    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}.tmp")
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data + b"\n")
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def read_history(path: str | os.PathLike[str]) -> tuple[str, list[Message]]:

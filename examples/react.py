@@ -2,7 +2,7 @@
 
 import argparse
 
-from agency import Agent, Retrying, TokenBufferMemory, ToolError
+from agency import Agent, Retrying, TokenBufferMemory
 from agency.cli import TerminalView, open_model, run_script, show
 from agency.providers import Local
 from agency.systems import ReAct
@@ -10,12 +10,9 @@ from agency.systems import ReAct
 SHELVES = {"apples": 42, "pears": 7, "plums": 0}
 
 
-def stock(fruit: str) -> str:
-    """Look up how many of a fruit the shop has."""
-    found = [f"The shop has {count} {name}." for name, count in SHELVES.items() if name[:-1] in fruit.lower()]
-    if not found:
-        raise ToolError(f"Name one of: {', '.join(SHELVES)}.")
-    return " ".join(found)
+def stock() -> str:
+    """Look up how many of each fruit the shop has."""
+    return "The shop has " + ", ".join(f"{count} {fruit}" for fruit, count in SHELVES.items()) + "."
 
 
 async def main() -> None:

@@ -18,7 +18,7 @@ from agency.testing import FakeServer  # noqa: E402
 
 from support import models  # noqa: E402
 from support.helpers import ROOT, free_port  # noqa: E402
-from support.servers import find_server, running  # noqa: E402
+from support.servers import find_server, redis_at, running  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -87,6 +87,20 @@ def gguf_file(model_folder, tmp_path_factory):
     convert(model_folder, path)
     yield path
     path.unlink()
+
+
+@pytest.fixture
+def redis_url():
+    with redis_at(free_port()) as (url, _):
+        yield url
+
+
+@pytest.fixture(params=["memory", "file", pytest.param("redis", marks=pytest.mark.integration)])
+def store(request, tmp_path):
+    """Each place where a quota or a budget can be kept."""
+    if request.param == "redis":
+        return request.getfixturevalue("redis_url")
+    return None if request.param == "memory" else tmp_path / "limits.db"
 
 
 @pytest.fixture(scope="session")

@@ -4,18 +4,22 @@ import json
 import os
 import sqlite3
 import stat
+import time
 from contextlib import closing
 from dataclasses import replace
 
 import diskcache
 import pytest
+import redis
 
 from agency import (
     Cached,
+    CacheMissError,
     Delta,
     DiskCache,
     IncompleteReplyError,
     MemoryCache,
+    RedisCache,
     RequestError,
     Retrying,
     ToolCall,
@@ -25,11 +29,14 @@ from agency import (
 )
 from agency.testing import FakeServer, ScriptedClient
 
-from support.helpers import Heard, ask, provider, said, until
+from support.helpers import Heard, ask, free_port, provider, said, until
+from support.servers import redis_at
 
 
-@pytest.fixture(params=["memory", "disk"])
+@pytest.fixture(params=["memory", "disk", pytest.param("redis", marks=pytest.mark.integration)])
 def cache(request, tmp_path):
+    if request.param == "redis":
+        return RedisCache(request.getfixturevalue("redis_url"))
     return MemoryCache() if request.param == "memory" else DiskCache(tmp_path / "cache")
 
 
@@ -178,6 +185,15 @@ async def test_the_call_stops_when_its_last_waiter_leaves_and_a_failure_is_not_r
     assert (await client.complete(ask())).message.text == "ab"
 
 
+async def test_plain_callers_do_not_inherit_another_caller_s_broken_stream():
+    inner = ScriptedClient(["He", TransientError], TransientError, "Hello")
+    client = Cached(Retrying(inner, base_wait=0), MemoryCache())
+    calls = [client.complete(ask(sink=sink)) for sink in (Heard(), None, None)]
+    streamed, *plain = await asyncio.gather(*calls, return_exceptions=True)
+    assert streamed.partial == "He"
+    assert [(reply.message.text, reply.cached) for reply in plain] == [("Hello", False), ("Hello", True)]
+
+
 async def test_a_broken_cache_is_one_warning_for_reads_and_one_for_writes(tmp_path, caplog):
     (tmp_path / "cache.db").write_bytes(b"not a database" * 100)
     client = Cached(numbering(), DiskCache(tmp_path))
@@ -221,3 +237,38 @@ def test_a_disk_cache_is_private_versioned_json_that_outlives_loops_and_objects(
 async def test_a_memory_cache_drops_the_least_recently_used():
     client = Cached(numbering(), MemoryCache(max_entries=2))
     assert [(await client.complete(ask(text))).cached for text in "abacab"] == [0, 0, 1, 0, 1, 0]
+
+
+async def test_an_entry_older_than_the_ttl_is_a_miss(cache, monkeypatch):
+    client, now = Cached(numbering(), cache, ttl=100), time.time()
+    answers = []
+    for later in (0, 90, 110):
+        monkeypatch.setattr(time, "time", lambda later=later: now + later)
+        answers.append((await client.complete(ask())).message.text)
+    assert answers == ["0", "0", "1"]
+
+
+async def test_replay_only_needs_no_key_and_never_calls(server, tmp_path):
+    server.add("recorded")
+    await Cached(provider("anthropic", server.url), DiskCache(tmp_path)).complete(ask())
+    replay = Cached(provider("anthropic", server.url, api_key=None), DiskCache(tmp_path), replay_only=True)
+    assert (await replay.complete(ask())).message.text == "recorded"
+    with pytest.raises(CacheMissError, match="'Something new'"):
+        await replay.complete(ask("Something new"))
+    assert len(server.requests) == 1
+
+
+@pytest.mark.integration
+async def test_redis_expires_entries_serves_a_crowd_and_may_go_down(caplog):
+    port = free_port()
+    with redis_at(port) as (url, _), redis.Redis.from_url(url) as raw:
+        client = Cached(numbering(), RedisCache(url), ttl=100)
+        await asyncio.gather(*(client.complete(ask(sample=n)) for n in range(300)))
+        assert raw.dbsize() == 300
+        assert 0 < raw.ttl(raw.randomkey()) <= 100
+    assert not caplog.records
+    assert [(await client.complete(ask())).message.text for _ in range(2)] == ["300", "301"]
+    assert f"Redis at 127.0.0.1:{port}" in caplog.text
+    assert "hunter2" not in caplog.text
+    with redis_at(port):
+        assert [(await client.complete(ask())).cached for _ in range(2)] == [False, True]

@@ -74,4 +74,4 @@ def test_the_default_model_really_runs_a_tool(example, ending, model_folder, tmp
     result = run_python(EXAMPLES / example, cwd=tmp_path)
     assert re.search(ending, result.stdout), result.stderr
     if example == "react.py":
-        assert "clerk result: The shop has 42 apples." in result.stderr
+        assert "clerk result: The shop has 42 apples" in result.stderr

@@ -73,6 +73,7 @@ async def test_a_reply_with_every_option(server, name, heard):
     [received] = server.requests
     check_body(wire_of(name), received.body)
     assert received.headers["authorization"] == f"Bearer {KEY}"
+    assert not [header for header in received.headers if header.startswith("x-stainless")]
     assert "Be brief." in str(received.body)
 
 

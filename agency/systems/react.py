@@ -31,10 +31,10 @@ Final Answer: the answer""",
 Work out the answer to the user's question step by step. You have these tools:
 {_TOOLS}
 In each step give a short thought, an action and its input. The action is a tool's name, and you will be \
-given its result. When you know the answer, give it as the input of the action final_answer.""",
+given its result. When you know the answer, the action is final_answer and the input is the answer.""",
     "question": "Question: {{ question }}",
     "observation": "Observation: {{ result }}",
-    "continue": "Go on. Your next step must be an action or the final answer, in the form that was described.",
+    "continue": "Go on. Your next step must be an action or the final answer, in the form described.",
 }
 
 _ORIGIN = "react"

@@ -134,7 +134,7 @@ async def _play(
         events: list[Any] = [*rendering.events, *(rendering.ending if fault.kind == "none" else [])]
         if fault.kind == "error":
             events.append(_formats.error_body(wire_format, fault))
-        writes = [_frame(event) for event in events]
+        writes = [frame(event) for event in events]
     elif fault.kind == "cut":
         whole = json.dumps(rendering.plain).encode()
         writes = [whole[: len(whole) // 2]]
@@ -159,7 +159,7 @@ async def _play(
     return response
 
 
-def _frame(event: dict[str, Any] | str) -> bytes:
+def frame(event: dict[str, Any] | str) -> bytes:
     if isinstance(event, str):
         return f"data: {event}\n\n".encode()
     name = f"event: {event['type']}\n" if "type" in event else ""

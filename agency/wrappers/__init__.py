@@ -1,8 +1,28 @@
-"""Clients that hold a client. The usual order, outside in: Cached, Retrying, RateLimiting, provider."""
+"""Clients that hold a client.
 
+The usual order, outside in: Cached, Fallback, Retrying, RateLimiting, Budget, provider.
+"""
+
+from agency.wrappers.budget import Budget, Spent
 from agency.wrappers.cached import Cached
-from agency.wrappers.caches import Cache, DiskCache, MemoryCache
+from agency.wrappers.caches import Cache, DiskCache, MemoryCache, RedisCache
+from agency.wrappers.fallback import Fallback
+from agency.wrappers.quota import Quota
 from agency.wrappers.rate_limiting import RateLimiting
 from agency.wrappers.retrying import Retrying
+from agency.wrappers.traced import Traced
 
-__all__ = ["Cache", "Cached", "DiskCache", "MemoryCache", "RateLimiting", "Retrying"]
+__all__ = [
+    "Budget",
+    "Cache",
+    "Cached",
+    "DiskCache",
+    "Fallback",
+    "MemoryCache",
+    "Quota",
+    "RateLimiting",
+    "RedisCache",
+    "Retrying",
+    "Spent",
+    "Traced",
+]

@@ -7,6 +7,8 @@ from typing import Self
 
 import diskcache
 
+from agency._sqlite import make_private
+
 _LOCK_TIMEOUT = 5.0
 _LARGEST_ROW = 2**29
 
@@ -50,9 +52,7 @@ class DiskStore:
     def _opened(self) -> diskcache.Cache:
         if self._cache is None:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            database = self._folder / diskcache.core.DBNAME
-            if not database.exists():  # Closing a descriptor of an open database would drop its locks.
-                database.touch(mode=0o600)
+            make_private(self._folder / diskcache.core.DBNAME)
             self._cache = diskcache.Cache(
                 self._folder,
                 timeout=_LOCK_TIMEOUT,

@@ -29,7 +29,8 @@ class Flight:
         self._callers = 0
         self._paid = False
         self._land: Callable[[], object] | None = land
-        if request.sink is not None:
+        self.streamed = request.sink is not None
+        if self.streamed:
             request = replace(request, sink=self._record)
         self._task = asyncio.create_task(fetch(request))
         self._task.add_done_callback(self._close)

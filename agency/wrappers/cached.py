@@ -9,12 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from agency._checks import check_number
 from agency._records import without_unset
+from agency._text import shorten
 from agency.client import Client, Reply, Request
-from agency.errors import RequestError
+from agency.errors import CacheMissError, IncompleteReplyError, RequestError
 from agency.wrappers._base import Wrapper, close, find_provider
 from agency.wrappers._flight import Flight
-from agency.wrappers.caches import Cache
+from agency.wrappers.caches import Cache, RedisCache
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +33,25 @@ class Cached(Wrapper):
 
     Args:
         client: The client to call on a miss.
-        cache: A `MemoryCache`, a `DiskCache`, or any other `Cache`.
+        cache: A `MemoryCache`, a `DiskCache`, a `RedisCache`, or any other `Cache`.
+        ttl: The seconds for which an entry is good. The default is for ever.
+        replay_only: Never calls the client: a miss raises `CacheMissError`. It turns a cache into recordings
+            for offline tests.
         namespace: Stands for the provider in the key. It is required if the client has no `endpoint`.
     """
 
-    def __init__(self, client: Client, cache: Cache, *, namespace: str | None = None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        cache: Cache,
+        *,
+        ttl: float | None = None,
+        replay_only: bool = False,
+        namespace: str | None = None,
+    ) -> None:
         super().__init__(client)
+        if ttl is not None:
+            check_number("ttl", ttl)
         if isinstance(cache, type) or not (hasattr(cache, "get") and hasattr(cache, "set")):
             raise TypeError(f"Cached needs a cache such as MemoryCache() or DiskCache(path), not {cache!r}.")
         self._provider = find_provider(client)
@@ -46,6 +61,8 @@ class Cached(Wrapper):
                 "namespace=, so that different models never share entries."
             )
         self._cache = cache
+        self._ttl = ttl
+        self._replay_only = replay_only
         self._namespace = namespace
         self._flights: dict[tuple[asyncio.AbstractEventLoop, str], Flight] = {}
         self._broken: set[str] = set()
@@ -53,17 +70,27 @@ class Cached(Wrapper):
     async def complete(self, request: Request) -> Reply:
         """Return the stored reply, or call the client and store what it says."""
         key = self._key(request)
-        place = (asyncio.get_running_loop(), key)
-        if place not in self._flights:
-            self._flights[place] = Flight(
-                partial(self._fetch, key), request, partial(self._flights.pop, place)
-            )
-        return await self._flights[place].join(request.sink)
+        flight = self._flight(key, key, request)
+        try:
+            return await flight.join(request.sink)
+        except IncompleteReplyError:
+            if request.sink is not None or not flight.streamed:
+                raise
+        # Another caller's stream could not be retried. This caller has had no text, so its call can be.
+        return await self._flight(f"{key} plain", key, request).join(None)
 
     async def aclose(self) -> None:
         """Close the cache and the client."""
         await close(self._cache)
         await super().aclose()
+
+    def _flight(self, name: str, key: str, request: Request) -> Flight:
+        place = (asyncio.get_running_loop(), name)
+        if place not in self._flights:
+            self._flights[place] = Flight(
+                partial(self._fetch, key), request, partial(self._flights.pop, place)
+            )
+        return self._flights[place]
 
     def _key(self, request: Request) -> str:
         scope: dict[str, Any] = {"namespace": self._namespace}
@@ -81,6 +108,12 @@ class Cached(Wrapper):
         stored = await self._read(key)
         if stored is not None:
             return replace(stored, cached=True)
+        if self._replay_only:
+            last = shorten(request.messages[-1].text, 200) if request.messages else ""
+            raise CacheMissError(
+                f"No reply is recorded for the request that ends with {last!r}. To record one, run it once "
+                "without replay_only."
+            )
         reply = await self.client.complete(request)
         if not reply.fallback and (reply.message.text.strip() or reply.message.tool_calls):
             await self._write(key, reply)
@@ -97,7 +130,9 @@ class Cached(Wrapper):
             return None
         try:
             entry = json.loads(text)
-            return Reply.from_dict(entry["reply"]) if entry["version"] == _VERSION else None
+            if entry["version"] != _VERSION or (self._ttl and time.time() - entry["time"] > self._ttl):
+                return None
+            return Reply.from_dict(entry["reply"])
         except (ValueError, TypeError, KeyError, RecursionError):
             logger.warning("A damaged cache entry was taken as a miss.")
             return None
@@ -105,7 +140,10 @@ class Cached(Wrapper):
     async def _write(self, key: str, reply: Reply) -> None:
         try:
             entry = {"version": _VERSION, "time": time.time(), "reply": reply.to_dict()}
-            await self._cache.set(key, json.dumps(entry))
+            if isinstance(self._cache, RedisCache):  # The other caches bound their own size.
+                await self._cache.set(key, json.dumps(entry), ttl=self._ttl)
+            else:
+                await self._cache.set(key, json.dumps(entry))
         except Exception as error:
             self._warn("written", error)
         else:

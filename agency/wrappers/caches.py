@@ -1,13 +1,22 @@
 """Where `Cached` keeps its entries."""
 
+import asyncio
+import math
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from types import ModuleType
+from typing import Any, Protocol
 
-from agency._checks import check_count
+from agency._checks import check_count, import_extra
 from agency._loops import PerLoop
+from agency.wrappers._redis import REDIS_SCHEMES, Outage, redis_options
+
+_REDIS_CONNECTIONS = 32
 
 
 class Cache(Protocol):
@@ -80,3 +89,52 @@ class DiskCache:
     async def aclose(self) -> None:
         """Close the database. The next use opens it again."""
         await self._stores.aclose()
+
+
+class RedisCache:
+    """A cache in Redis, which machines can share. It needs the `redis` extra.
+
+    If Redis is down, `Cached` warns and calls go on.
+
+    Args:
+        url: Such as `redis://localhost:6379/0`.
+    """
+
+    def __init__(self, url: str) -> None:
+        if not url.startswith(REDIS_SCHEMES):
+            raise ValueError("RedisCache needs a URL such as redis://localhost:6379/0.")
+        self._redis = import_extra("redis.asyncio", extra="redis", feature="RedisCache")
+        self._url = url
+        self._outage = Outage(url)
+        self._clients: PerLoop[Any] = PerLoop()
+
+    async def get(self, key: str) -> str | None:
+        """Return the value, or None if there is none."""
+        async with self._connected() as client:
+            value = await client.get(f"agency:cache:{key}")
+        return None if value is None else str(value, "utf-8", "replace")
+
+    async def set(self, key: str, value: str, *, ttl: float | None = None) -> None:
+        """Store the value. Redis removes it after `ttl` seconds."""
+        async with self._connected() as client:
+            await client.set(f"agency:cache:{key}", value, px=None if ttl is None else math.ceil(ttl * 1000))
+
+    async def aclose(self) -> None:
+        """Close this loop's connections. The next use opens others."""
+        await self._clients.aclose()
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[Any]:
+        client, places = await self._clients.get(partial(_open_redis, self._redis, self._url))
+        async with places:
+            with self._outage.watch(self._redis, "so nothing is cached"):
+                yield client
+
+
+@asynccontextmanager
+async def _open_redis(redis: ModuleType, url: str) -> AsyncIterator[tuple[Any, asyncio.Semaphore]]:
+    client = redis.Redis.from_url(url, **redis_options())
+    try:
+        yield client, asyncio.Semaphore(_REDIS_CONNECTIONS)
+    finally:
+        await client.aclose()

@@ -1,6 +1,7 @@
 """Making calls wait their turn."""
 
 import asyncio
+import logging
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -8,8 +9,13 @@ from typing import Protocol
 
 from agency._checks import check_count, check_number
 from agency._loops import Gate
-from agency.client import Client, Reply, Request
-from agency.wrappers._base import Wrapper
+from agency.client import Client, Reply, Request, Usage
+from agency.wrappers._base import Wrapper, close
+from agency.wrappers.quota import Quota
+
+logger = logging.getLogger(__name__)
+
+_WORTH_LOGGING = 0.01
 
 
 class Limiter(Protocol):
@@ -27,6 +33,7 @@ class RateLimiting(Wrapper):
             belongs to one event loop.
         per_second: Spaces the calls evenly, with no burst. 0.5 is one call in two seconds.
         concurrency: The most calls in flight at once.
+        quota: A limit on requests and tokens, which other clients and processes may share.
     """
 
     def __init__(
@@ -35,9 +42,12 @@ class RateLimiting(Wrapper):
         *limiters: Limiter,
         per_second: float | None = None,
         concurrency: int | None = None,
+        quota: Quota | None = None,
     ) -> None:
         super().__init__(client)
         for limiter in limiters:
+            if isinstance(limiter, Quota):
+                raise TypeError("Pass a Quota by name: RateLimiting(client, quota=quota).")
             if not callable(getattr(limiter, "acquire", None)):
                 raise TypeError(f"A limiter needs `async acquire()`; for a rate, say per_second={limiter!r}.")
         self._limiters = list(limiters)
@@ -46,18 +56,41 @@ class RateLimiting(Wrapper):
             self._limiters.append(_Pace(per_second))
         if concurrency is not None:
             check_count("concurrency", concurrency)
-        if not self._limiters and concurrency is None:
-            raise ValueError("RateLimiting needs a limit: per_second, concurrency or a limiter.")
+        if quota is not None and not isinstance(quota, Quota):
+            raise TypeError(f"quota must be a Quota, not {quota!r}.")
+        if not self._limiters and concurrency is None and quota is None:
+            raise ValueError("RateLimiting needs a limit: per_second, concurrency, a quota or a limiter.")
+        self._quota = quota
         self._places = nullcontext() if concurrency is None else Gate(concurrency)
         self._line = Gate(1)
 
     async def complete(self, request: Request) -> Reply:
         """Wait, then call the client."""
+        quota = self._quota
+        size = Usage() if quota is None else await quota._size(request)
+        arrived = time.monotonic()
         async with self._places:
             async with self._line:
                 for limiter in self._limiters:
                     await limiter.acquire()
-            return await self.client.complete(request)
+                # Last, so that the call starts at the moment that the quota has recorded.
+                admitted = 0.0 if quota is None else await quota._admit(size)
+            if (waited := time.monotonic() - arrived) >= _WORTH_LOGGING:
+                logger.info("A call waited %.2f s for its rate limits.", waited)
+            if quota is None:
+                return await self.client.complete(request)
+            try:
+                reply = await self.client.complete(request)
+            except BaseException as error:
+                quota._settle(admitted, size, error)
+                raise
+            quota._settle(admitted, size, reply)
+            return reply
+
+    async def aclose(self) -> None:
+        """Close the connection to the quota's store, and the client."""
+        await close(self._quota)
+        await super().aclose()
 
 
 class _Pace:

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 from agency import Agent, Message, Reply, Request, ToolCall
@@ -126,6 +127,19 @@ def run_python(*arguments, stdin="", cwd=None, env=None):
         timeout=500,
         check=False,
     )
+
+
+@contextmanager
+def spawned(code, *arguments):
+    """Run a program in the background, and kill -9 it when the block ends."""
+    command = [sys.executable, "-u", "-c", textwrap.dedent(code), *map(str, arguments)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def run_code(code, *arguments, **options):

@@ -44,3 +44,10 @@ def running(command, port, *, health=None):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def redis_at(port):
+    command = [find_server("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    with running([*command, "--requirepass", "hunter2"], port) as process:
+        yield f"redis://:hunter2@127.0.0.1:{port}/0", process

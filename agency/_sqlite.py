@@ -1,0 +1,44 @@
+"""SQLite files that several processes share."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PATIENCE = 30.0
+
+
+def make_private(path: Path) -> None:
+    """Create a missing file, readable by its owner only."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():  # Closing a descriptor of an open database would drop its locks.
+        path.touch(mode=0o600)
+
+
+def connect(path: Path | None, schema: str) -> sqlite3.Connection:
+    """Open a file, or a database in memory, and create what is missing. One thread at a time may use it."""
+    if path is not None:
+        make_private(path)
+    database = sqlite3.connect(
+        path or ":memory:", timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+    )
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            database.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {schema}")
+            return database
+        except sqlite3.Error as error:
+            # Processes that switch a new file to WAL together are refused at once, whatever the timeout.
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                database.close()
+                raise
+            time.sleep(0.01)
+
+
+@contextmanager
+def transaction(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """Take the write lock at once, so that what is read stays true until the commit."""
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        yield database

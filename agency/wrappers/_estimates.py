@@ -1,0 +1,38 @@
+"""What a call is taken to cost, before it is made and when the provider does not say."""
+
+from agency.client import Reply, Request, Usage
+from agency.errors import AgencyError, IncompleteReplyError
+from agency.tokens import MessageCounter, estimate_tokens
+
+DEFAULT_OUTPUT_TOKENS = 1024
+
+_counter = MessageCounter()
+
+
+async def estimate(request: Request) -> tuple[Usage, Usage]:
+    """Return the least that must be available, and what to reserve. They differ if `max_tokens` is unset."""
+    tokens = sum(await _counter.count([*request.messages, *request.tools]))
+    if request.output_schema is not None:
+        tokens += estimate_tokens(str(request.output_schema))
+    return Usage(tokens, request.max_tokens or 0), Usage(tokens, request.max_tokens or DEFAULT_OUTPUT_TOKENS)
+
+
+def total(usage: Usage) -> int:
+    return usage.input_tokens + usage.output_tokens
+
+
+def used(outcome: Reply | BaseException, reserved: Usage) -> Usage:
+    """Return what a finished call should be charged."""
+    if isinstance(outcome, BaseException):
+        # A call that was cut short or cancelled may have been paid for in full; a rejected one was not.
+        was_rejected = isinstance(outcome, AgencyError) and not isinstance(outcome, IncompleteReplyError)
+        return Usage() if was_rejected else reserved
+    if outcome.cached:
+        return Usage()
+    if total(outcome.usage):
+        return outcome.usage
+    message = outcome.message
+    written = (
+        message.text + (message.reasoning or "") + "".join(call.arguments for call in message.tool_calls)
+    )
+    return Usage(reserved.input_tokens, estimate_tokens(written))

@@ -1,0 +1,55 @@
+"""Turning to another client when one cannot answer."""
+
+import logging
+from dataclasses import replace
+
+from agency._checks import check_client
+from agency.client import Client, Reply, Request
+from agency.errors import BillingError, ContextOverflowError, TransientError
+from agency.wrappers._base import Delivery, Wrapper, close, find_provider
+
+logger = logging.getLogger(__name__)
+
+
+class Fallback(Wrapper):
+    """Tries the next client after a transient, billing or overflow error, unless text has reached the caller.
+
+    Later clients get the request without its `model` and `params`, so each needs a default model of its
+    own. Their replies have `fallback` set, and are never cached.
+
+    Args:
+        client: The first choice.
+        *others: The rest, in order.
+    """
+
+    def __init__(self, client: Client, *others: Client) -> None:
+        super().__init__(client)
+        if not others:
+            raise ValueError("Fallback needs at least one client to fall back to.")
+        for other in others:
+            check_client("Fallback", other)
+            if not getattr(find_provider(other), "model", True):
+                raise ValueError(f"{other!r} needs a model of its own: a fallback is not sent the request's.")
+        self._others = others
+
+    async def complete(self, request: Request) -> Reply:
+        """Return the first reply. If every client fails, the last one's error is raised."""
+        delivery = Delivery(request)
+        client, attempt = self.client, delivery.attempt()
+        waiting = list(self._others)
+        while True:
+            try:
+                reply = await client.complete(attempt)
+                return reply if len(waiting) == len(self._others) else replace(reply, fallback=True)
+            except (TransientError, BillingError, ContextOverflowError) as error:
+                if delivery.began and isinstance(error, TransientError):
+                    raise delivery.incomplete(error) from error
+                if delivery.began or not waiting:
+                    raise
+                logger.warning("Falling back from %r to %r. %s", client, waiting[0], error)
+            client, attempt = waiting.pop(0), replace(delivery.attempt(), model=None, params={})
+
+    async def aclose(self) -> None:
+        """Close every client."""
+        for client in (self.client, *self._others):
+            await close(client)

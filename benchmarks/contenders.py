@@ -1,0 +1,196 @@
+"""Each library, used as its own documentation shows, with tracing off.
+
+A contender is a function of the base URL. It returns two functions:
+
+- `prepare(pairs)` makes the library's own form of a history of (role, text) pairs. It is not timed.
+- `await turn(history, text, stream)` takes one turn, and returns the answer and the longer history.
+"""
+
+import json
+from functools import partial
+
+MODEL, KEY = "bench", "none"
+
+
+def as_dicts(pairs):
+    return [{"role": role, "content": text} for role, text in pairs]
+
+
+def on_dicts(complete):
+    """Make a contender of `await complete(messages, stream)`."""
+
+    async def turn(history, text, stream):
+        messages = [*history, {"role": "user", "content": text}]
+        answer = await complete(messages, stream)
+        return answer, [*messages, {"role": "assistant", "content": answer}]
+
+    return as_dicts, turn
+
+
+def bare_aiohttp(url):
+    import aiohttp
+
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1000))
+
+    async def complete(messages, stream):
+        body = {"model": MODEL, "messages": messages, "stream": stream}
+        async with session.post(f"{url}/chat/completions", json=body) as response:
+            if not stream:
+                return (await response.json())["choices"][0]["message"]["content"]
+            events = [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: {")]
+            return "".join(c["delta"].get("content") or "" for event in events for c in event["choices"])
+
+    return on_dicts(complete)
+
+
+def agency(url, wire="chat", wrapped=False):
+    from itertools import count
+
+    from agency import Agent, Cached, MemoryCache, Message, RateLimiting, Retrying
+    from agency.providers import Anthropic, OpenAI
+
+    arguments = {"base_url": url, "api_key": KEY, "model": MODEL}
+    client = Anthropic(**arguments) if wire == "anthropic" else OpenAI(api=wire, **arguments)
+    if wrapped:
+        client = Cached(Retrying(RateLimiting(client, per_second=1e6)), MemoryCache())
+    samples = count()  # Makes every call a cache miss.
+
+    async def turn(history, text, stream):
+        agent, pieces = Agent("bench", client=client, messages=history), []
+        agent.listen(text)
+        answer = await agent.respond(stream=pieces.append if stream else None, sample=next(samples))
+        return "".join(pieces) if stream else answer, agent.messages
+
+    return lambda pairs: [Message(role, text) for role, text in pairs], turn
+
+
+def chat_completions(create):
+    async def complete(messages, stream):
+        if not stream:
+            return (await create(messages=messages)).choices[0].message.content
+        chunks = await create(messages=messages, stream=True)
+        return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks if chunk.choices])
+
+    return on_dicts(complete)
+
+
+def openai_sdk(url):
+    from openai import AsyncOpenAI
+
+    return chat_completions(
+        partial(AsyncOpenAI(base_url=url, api_key=KEY).chat.completions.create, model=MODEL)
+    )
+
+
+def openai_sdk_responses(url):
+    from openai import AsyncOpenAI
+
+    create = partial(AsyncOpenAI(base_url=url, api_key=KEY).responses.create, model=MODEL)
+
+    async def complete(messages, stream):
+        if not stream:
+            return (await create(input=messages)).output_text
+        events = await create(input=messages, stream=True)
+        return "".join([event.delta async for event in events if event.type == "response.output_text.delta"])
+
+    return on_dicts(complete)
+
+
+def anthropic_sdk(url):
+    from anthropic import AsyncAnthropic
+
+    client = AsyncAnthropic(base_url=url.removesuffix("/v1"), api_key=KEY, open_telemetry=False)
+    create = partial(client.messages.create, model=MODEL, max_tokens=8192)
+
+    async def complete(messages, stream):
+        if not stream:
+            return (await create(messages=messages)).content[0].text
+        events = await create(messages=messages, stream=True)
+        return "".join([event.delta.text async for event in events if event.type == "content_block_delta"])
+
+    return on_dicts(complete)
+
+
+def pydantic_ai(url):
+    from pydantic_ai import Agent
+    from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, UserPromptPart
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    agent = Agent(OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=url, api_key=KEY)), name="bench")
+
+    def prepare(pairs):
+        return [
+            ModelRequest([UserPromptPart(text)]) if role == "user" else ModelResponse([TextPart(text)])
+            for role, text in pairs
+        ]
+
+    async def turn(history, text, stream):
+        if not stream:
+            result = await agent.run(text, message_history=history)
+            return result.output, result.all_messages()
+        async with agent.run_stream(text, message_history=history) as result:
+            pieces = [piece async for piece in result.stream_text(delta=True, debounce_by=None)]
+        return "".join(pieces), result.all_messages()
+
+    return prepare, turn
+
+
+def openai_agents(url):
+    from agents import Agent, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
+    from openai import AsyncOpenAI
+
+    set_tracing_disabled(True)
+    agent = Agent(
+        name="bench", model=OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key=KEY))
+    )
+
+    async def complete(messages, stream):
+        if not stream:
+            return (await Runner.run(agent, messages)).final_output
+        events = Runner.run_streamed(agent, messages).stream_events()
+        raw = [event.data async for event in events if event.type == "raw_response_event"]
+        return "".join(event.delta for event in raw if event.type == "response.output_text.delta")
+
+    return on_dicts(complete)
+
+
+def langchain(url):
+    from langchain_core.messages import AIMessage, HumanMessage
+    from langchain_openai import ChatOpenAI
+
+    model = ChatOpenAI(model=MODEL, base_url=url, api_key=KEY, use_responses_api=False)
+
+    async def turn(history, text, stream):
+        messages = [*history, HumanMessage(text)]
+        if stream:
+            reply = AIMessage("".join([chunk.content async for chunk in model.astream(messages)]))
+        else:
+            reply = await model.ainvoke(messages)
+        return reply.content, [*messages, reply]
+
+    return lambda pairs: [(HumanMessage if role == "user" else AIMessage)(text) for role, text in pairs], turn
+
+
+def litellm(url):
+    import litellm
+
+    litellm.telemetry = False
+    return chat_completions(partial(litellm.acompletion, model=f"openai/{MODEL}", api_base=url, api_key=KEY))
+
+
+# The name, the distribution whose version is reported, and the contender.
+CONTENDERS = {
+    "aiohttp": ("aiohttp", bare_aiohttp),
+    "agency": ("agency-llm", agency),
+    "openai SDK": ("openai", openai_sdk),
+    "pydantic-ai": ("pydantic-ai-slim", pydantic_ai),
+    "openai-agents": ("openai-agents", openai_agents),
+    "LangChain": ("langchain-openai", langchain),
+    "LiteLLM": ("litellm", litellm),
+    "agency, wrapped": ("agency-llm", partial(agency, wrapped=True)),
+    "agency, Responses": ("agency-llm", partial(agency, wire="responses")),
+    "openai SDK, Responses": ("openai", openai_sdk_responses),
+    "agency, Anthropic": ("agency-llm", partial(agency, wire="anthropic")),
+    "anthropic SDK": ("anthropic", anthropic_sdk),
+}

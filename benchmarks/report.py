@@ -1,0 +1,130 @@
+"""Turns measurements into tables and a chart. A ratio is the median of the ratios within each round."""
+
+import os
+import platform
+import re
+from statistics import median
+
+FRAMEWORKS = ["pydantic-ai", "openai-agents", "LangChain", "LiteLLM"]
+CHAT = ["aiohttp", "agency", "openai SDK", *FRAMEWORKS]
+# The title, the most against the SDK, and the least speed-up on the best framework.
+WORKLOADS = {
+    "short": ("One short message", 1.0, 2),
+    "history": ("A 200-message history", 0.4, 4),
+    "stream": ("A stream of 500 chunks", 0.6, 4),
+    "fleet": ("1,000 agents, 3 turns each", 0.3, 3),
+}
+
+
+def ratio(rounds, name, other):
+    return median(a["seconds"] / b["seconds"] for a, b in zip(rounds[name], rounds[other], strict=True))
+
+
+def verdict(met):
+    return "met" if met else "**missed**"
+
+
+def table(heading, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def targets(results):
+    rows = []
+    for workload, (title, most, least) in WORKLOADS.items():
+        rounds = results[workload]
+        sdk = ratio(rounds, "agency", "openai SDK")
+        speed_up, best = min((ratio(rounds, name, "agency"), name) for name in FRAMEWORKS)
+        against_sdk = f"{sdk:.2f}x (at most {most}: {verdict(sdk <= most)})"
+        rows.append(
+            [
+                title,
+                against_sdk,
+                f"{speed_up:.1f}x faster than {best} (at least {least}: {verdict(speed_up >= least)})",
+            ]
+        )
+    return table(["Workload", "Against the SDK's typed call", "Against the best framework"], rows)
+
+
+def everyone(results):
+    rows = []
+    for name in CHAT:
+        fleets = results["fleet"][name]
+        cells = [f"{ratio(results[workload], name, 'agency'):.2f}" for workload in WORKLOADS]
+        peak = fleets[-1]["peak"] / results["fleet"]["agency"][-1]["peak"]
+        failures = sum(fleet["failures"] for fleet in fleets)
+        rows.append([f"{name} {fleets[0]['version']}", *cells, f"{peak:.2f}", str(failures)])
+    return table(
+        ["Relative to agency", "Short", "History", "Stream", "1,000 agents", "Peak memory", "Failed agents"],
+        rows,
+    )
+
+
+def other_formats(results):
+    pairs = {"Responses": "openai SDK, Responses", "Anthropic": "anthropic SDK"}
+    rows = [
+        [name, *(f"{ratio(results[workload], f'agency, {name}', sdk):.2f}x" for workload in WORKLOADS)]
+        for name, sdk in pairs.items()
+    ]
+    return table(["Against that SDK's typed call", "Short", "History", "Stream", "1,000 agents"], rows)
+
+
+def the_rest(results):
+    seconds = median(results["import"])
+    added = ratio(results["short"], "agency, wrapped", "agency") - 1
+    growth = median(big["seconds"] / small["seconds"] for small, big in results["scale"])
+    failures = sum(big["failures"] for _, big in results["scale"])
+    peaks, lost = results["endurance"]["peaks"], results["endurance"]["failures"]
+    level = peaks[-1] / peaks[1]
+    rows = [
+        ["`import agency`", f"{seconds:.3f} s", f"under 0.1 s: {verdict(seconds < 0.1)}"],
+        [
+            "Three wrappers on a short call that misses",
+            f"{added:+.0%}",
+            f"under 25%: {verdict(added < 0.25)}",
+        ],
+        [
+            "10,000 agents against 1,000",
+            f"{growth:.1f}x, {failures} failed",
+            f"at most 12x, none failed: {verdict(growth <= 12 and not failures)}",
+        ],
+        [
+            "Peak memory after 100,000 turns against 20,000",
+            f"{level:.2f}x, {lost} failed",
+            f"level, within 5%: {verdict(level <= 1.05 and not lost)}",
+        ],
+    ]
+    return table(["Measure", "Result", "Target"], rows)
+
+
+def tables(results):
+    call = median(result["seconds"] for result in results["short"]["agency"]) * 1000
+    fleet = median(result["seconds"] for result in results["fleet"]["agency"])
+    peak = results["fleet"]["agency"][-1]["peak"]
+    scale = (
+        f"Measured on {platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python "
+        f"{platform.python_version()}. For scale, agency took {call:.2f} ms of CPU for a short call "
+        f"and {fleet:.1f} s for the 1,000 agents, and peaked at {peak:.0f} MB."
+    )
+    return "\n\n".join(
+        [targets(results), everyone(results), other_formats(results), the_rest(results), scale]
+    )
+
+
+def write(results, docs):
+    from matplotlib.figure import Figure
+
+    page = docs / "performance.md"
+    marked = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda _: f"\n{tables(results)}\n\n", page.read_text()))
+
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    for axes, (workload, (title, _, _)) in zip(figure.subplots(2, 2).flat, WORKLOADS.items(), strict=True):
+        ratios = [ratio(results[workload], name, "agency") for name in CHAT]
+        bars = axes.barh(CHAT, ratios, color=["#3f51b5" if name == "agency" else "#b0bec5" for name in CHAT])
+        axes.bar_label(bars, fmt="%.1fx", padding=3)
+        axes.set_title(f"{title} ({'wall' if workload == 'fleet' else 'CPU'} time)", loc="left", fontsize=11)
+        axes.invert_yaxis()
+        axes.margins(x=0.15)
+        axes.set_xticks([])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(docs / "performance.png", dpi=110, metadata={"Software": None})

@@ -1,0 +1,123 @@
+"""Measures agency beside its peers, and prints the tables of docs/performance.md."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import venv
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import report
+from contenders import CONTENDERS
+
+HERE = Path(__file__).parent
+PEERS = {
+    "pydantic-ai": "pydantic-ai-slim[openai]",
+    "openai-agents": "openai-agents",
+    "LangChain": "langchain-openai",
+    "LiteLLM": "litellm",
+}
+QUIET = {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "LITELLM_LOG": "ERROR",
+}
+
+
+def python_for(name):
+    """Each framework gets an environment of its own, since their requirements conflict."""
+    if name not in PEERS:
+        return sys.executable
+    folder = HERE.parent / ".cache/bench" / name.lower()
+    if not (folder / ".ready").exists():
+        print(f"Installing {name}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", PEERS[name]], check=True)
+        (folder / ".ready").touch()
+    return folder / "bin/python"
+
+
+@contextmanager
+def started(*command):
+    env = {"PATH": os.environ["PATH"]} | QUIET  # No keys and no proxies.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ask(worker, workload):
+    print(workload, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+def interleave(workers, workload, rounds):
+    """Let each worker run once in every round, in a rotating order, so that drift hits all alike."""
+    print(f"Measuring: {workload}", file=sys.stderr)
+    names, results = list(workers), {name: [] for name in workers}
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            results[name].append(ask(workers[name], workload))
+    return results
+
+
+def import_seconds():
+    code = "import time; start = time.perf_counter(); import agency; print(time.perf_counter() - start)"
+    # An empty environment, so that bytecode is cached as it is for a user.
+    return [float(subprocess.check_output([sys.executable, "-c", code], env={})) for _ in range(15)]
+
+
+def measure(rounds, fleet_rounds):
+    pythons = {name: python_for(name) for name in CONTENDERS}
+    results = {"import": import_seconds()}
+    with started(sys.executable, HERE / "server.py") as server:
+        port = server.stdout.readline().strip()
+
+        def worker(name):
+            return started(pythons[name], HERE / "worker.py", name, port)
+
+        with ExitStack() as stack:
+            workers = {name: stack.enter_context(worker(name)) for name in CONTENDERS}
+            for workload in ("short", "history", "stream"):
+                interleave(workers, workload, 1)  # A warm-up.
+                results[workload] = interleave(workers, workload, rounds)
+            del workers["agency, wrapped"]
+            results["fleet"] = interleave(workers, "fleet", fleet_rounds)
+
+        print("Measuring: 10,000 agents, and 100,000 turns", file=sys.stderr)
+        results["scale"] = []
+        for _ in range(fleet_rounds):
+            sizes = []
+            for workload in ("fleet", "big fleet"):
+                with worker("agency") as alone:
+                    ask(alone, "short")
+                    sizes.append(ask(alone, workload))
+            results["scale"].append(sizes)
+        with worker("agency, wrapped") as alone:
+            results["endurance"] = ask(alone, "endurance")
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="rounds of each CPU workload")
+    parser.add_argument("--fleet-rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
+    arguments = parser.parse_args()
+    results = measure(arguments.rounds, arguments.fleet_rounds)
+    print(report.tables(results))
+    if arguments.write:
+        report.write(results, HERE.parent / "docs")
+
+
+if __name__ == "__main__":
+    main()

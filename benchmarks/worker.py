@@ -1,0 +1,95 @@
+"""`worker.py CONTENDER PORT`: runs each workload named on standard input, and prints its result as JSON."""
+
+import asyncio
+import gc
+import json
+import os
+import resource
+import socket
+import sys
+import time
+from importlib.metadata import version
+
+from contenders import CONTENDERS
+
+QUESTION = "What is the capital of France?"
+HISTORY = [
+    (("user", "assistant")[n % 2], f"Message {n}. " + "Some ordinary words. " * 10) for n in range(200)
+]
+ANSWERS = {stream: "".join(f"w{n} " for n in range(500 if stream else 10)) for stream in (False, True)}
+BURST_SECONDS = 0.3
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+async def cpu_per_call(contender, pairs, stream):
+    prepare, turn = contender
+    history = prepare(pairs)
+    await turn(history, QUESTION, stream)  # Opens the connection again, if it has lapsed.
+    calls, started = 0, time.process_time()
+    while calls < 3 or time.process_time() - started < BURST_SECONDS:
+        answer, _ = await turn(history, QUESTION, stream)
+        assert answer == ANSWERS[stream]
+        calls += 1
+    return {"seconds": (time.process_time() - started) / calls}
+
+
+async def fleet(contender, agents, turns=3, keep=None):
+    prepare, turn = contender
+
+    async def converse():
+        history = prepare([])
+        for _ in range(turns):
+            answer, history = await turn(history[-keep:] if keep else history, QUESTION, False)
+            assert answer == ANSWERS[False]
+
+    started = time.perf_counter()
+    errors = await asyncio.gather(*(converse() for _ in range(agents)), return_exceptions=True)
+    return {"seconds": time.perf_counter() - started, "failures": sum(error is not None for error in errors)}
+
+
+async def endurance(contender):
+    peaks, failures = [], 0
+    for _ in range(10):
+        failures += (await fleet(contender, 100, turns=100, keep=10))["failures"]
+        peaks.append(peak_megabytes())
+    return {"peaks": peaks, "failures": failures}
+
+
+def refuse_other_hosts():
+    lookup = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            raise OSError(f"The benchmark reaches only loopback, not {host!r}.")
+        return lookup(host, *arguments, **options)
+
+    socket.getaddrinfo = loopback_only
+
+
+async def main(name, port):
+    results, sys.stdout = sys.stdout, sys.stderr  # Some libraries print.
+    refuse_other_hosts()
+    distribution, make = CONTENDERS[name]
+    quick, slow = make(f"http://127.0.0.1:{port}/v1"), make(f"http://127.0.0.1:{port}/slow/v1")
+    workloads = {
+        "short": lambda: cpu_per_call(quick, [], False),
+        "history": lambda: cpu_per_call(quick, HISTORY, False),
+        "stream": lambda: cpu_per_call(quick, [], True),
+        "fleet": lambda: fleet(slow, 1000),
+        "big fleet": lambda: fleet(slow, 10_000),
+        "endurance": lambda: endurance(quick),
+    }
+    while workload := (await asyncio.to_thread(sys.stdin.readline)).strip():
+        gc.collect()
+        result = await workloads[workload]() | {"peak": peak_megabytes(), "version": version(distribution)}
+        print(json.dumps(result), file=results, flush=True)
+    os._exit(0)  # Several of the libraries complain of open connections at exit.
+
+
+if __name__ == "__main__":
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 10_000), most_files))
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from agency import (
+    AuthError,
+    BillingError,
+    BudgetError,
+    Cached,
+    ContextOverflowError,
+    Fallback,
+    IncompleteReplyError,
+    MemoryCache,
+    RequestError,
+    Retrying,
+    Traced,
+    TransientError,
+)
+from agency.testing import Fault, ScriptedClient
+
+from support.helpers import Heard, ask, provider, until
+
+
+@pytest.mark.parametrize("error", [TransientError, BillingError, ContextOverflowError])
+async def test_fallback_moves_on_without_the_model_or_params_and_is_not_cached(error, caplog):
+    last = ScriptedClient("third")
+    client = Cached(Fallback(ScriptedClient(error, "first"), ScriptedClient(error), last), MemoryCache())
+    replies = [await client.complete(ask(model="m", params={"a": 1}, max_tokens=5)) for _ in range(2)]
+    assert [(reply.message.text, reply.fallback) for reply in replies] == [("third", True), ("first", False)]
+    assert last.requests == [ask(max_tokens=5)]
+    assert caplog.text.count("Falling back") == 2
+
+
+@pytest.mark.parametrize("error", [AuthError, RequestError, BudgetError])
+async def test_other_errors_do_not_fall_back(error):
+    with pytest.raises(error):
+        await Fallback(ScriptedClient(error), ScriptedClient()).complete(ask())
+
+
+async def test_fallback_never_repeats_text_and_raises_the_last_error():
+    heard = Heard()
+    with pytest.raises(IncompleteReplyError) as caught:
+        await Fallback(ScriptedClient(["He", TransientError]), ScriptedClient()).complete(ask(sink=heard))
+    assert heard.text == caught.value.partial == "He"
+    with pytest.raises(BillingError):
+        await Fallback(ScriptedClient(TransientError), ScriptedClient(BillingError)).complete(ask())
+
+
+async def test_fallback_crosses_providers_and_closes_them_all(server):
+    server.add(Fault.status(429, code="insufficient_quota"), ["He", "llo"])
+    heard, spare = Heard(), Retrying(provider("anthropic", server.url, model="spare"))
+    async with Fallback(provider("openai-responses", server.url), spare) as client:
+        assert (await client.complete(ask(model="main", sink=heard))).model == "spare"
+    assert heard.text == "Hello"
+    await until(lambda: server.connections == 0)
+    with pytest.raises(ValueError, match="needs a model of its own"):
+        Fallback(spare, provider("anthropic", server.url, model=None))
+
+
+@pytest.fixture
+def tracing():
+    exporter, tracer_provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    tracer_provider.add_span_processor(SimpleSpanProcessor(exporter))
+    return tracer_provider, exporter.get_finished_spans
+
+
+async def test_spans_follow_the_conventions_and_hold_no_content(server, tracing):
+    tracer_provider, finished = tracing
+    server.add("private answer", Fault.status(400, "private prompt"))
+    client = Traced(Cached(provider("anthropic", server.url), MemoryCache()), tracer_provider=tracer_provider)
+    with tracer_provider.get_tracer("app").start_as_current_span("request"):
+        for _ in range(2):
+            await client.complete(ask("private prompt", max_tokens=9))
+        with pytest.raises(RequestError):
+            await client.complete(ask("private"))
+    first, hit, failed, parent = finished()
+    assert (first.name, first.kind, first.parent.span_id) == (
+        "chat m",
+        SpanKind.CLIENT,
+        parent.context.span_id,
+    )
+    assert dict(first.attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "anthropic",
+        "server.address": "127.0.0.1",
+        "gen_ai.request.model": "m",
+        "gen_ai.request.max_tokens": 9,
+        "gen_ai.response.model": "m",
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 5,
+        "gen_ai.usage.cache_read.input_tokens": 0,
+    }
+    assert (hit.attributes["agency.cached"], hit.attributes.get("gen_ai.usage.input_tokens")) == (True, None)
+    assert (failed.status.status_code, failed.attributes["error.type"]) == (StatusCode.ERROR, "RequestError")
+    assert "private" not in "".join(span.to_json() for span in finished())
+
+
+async def test_content_is_recorded_on_request(tracing):
+    tracer_provider, finished = tracing
+    await Traced(ScriptedClient("Hello"), content=True, tracer_provider=tracer_provider).complete(ask())
+    attributes = finished()[0].attributes
+    assert json.loads(attributes["gen_ai.input.messages"]) == [
+        {"role": "user", "parts": [{"type": "text", "content": "Hi"}]}
+    ]
+    assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"][0]["content"] == "Hello"

@@ -1,0 +1,143 @@
+"""Many turns through the full stack while the server misbehaves. `make soak` runs 10,000 of them."""
+
+import asyncio
+import json
+import logging
+import os
+import random
+import re
+import sqlite3
+from collections import Counter
+from contextlib import closing
+
+from opentelemetry.sdk.trace import TracerProvider
+
+from agency import (
+    AgencyError,
+    Agent,
+    Budget,
+    BufferMemory,
+    Cached,
+    DiskCache,
+    Fallback,
+    IncompleteReplyError,
+    Quota,
+    RateLimiting,
+    Retrying,
+    Traced,
+)
+from agency.testing import FakeServer, Fault
+
+from support.contracts import check_calls_are_answered
+from support.helpers import calling, provider, until
+
+TURNS = int(os.environ.get("SOAK_TURNS", "600"))
+AGENTS = 50
+FAULTS = [
+    Fault.status(429, headers={"retry-after-ms": "5"}),
+    Fault.status(500),
+    Fault.reset(),
+    Fault.stall(),
+    Fault.cut(),
+]
+
+
+def pieces_for(question):
+    return [f"{question}.{n} " for n in range(4)]
+
+
+class Model:
+    """Answers each question in its own words. Its faults are seeded by the question and the attempt."""
+
+    def __init__(self):
+        self.attempts, self.faults = Counter(), 0
+
+    def __call__(self, received):
+        last = json.dumps((received.body.get("messages") or received.body["input"])[-1])
+        question = re.findall(r"[qr]\d+-\d+", last)[-1]
+        self.attempts[question] += 1
+        rng = random.Random(f"{question} {self.attempts[question]}")
+        wants_tool = question.startswith("q") and random.Random(question).random() < 0.2
+        step = (
+            [calling("look_up", f"call_{question[1:]}", key=question[1:])]
+            if wants_tool
+            else pieces_for(question[1:])
+        )
+        if rng.random() >= 0.3:
+            return step
+        self.faults += 1
+        return [*step[: rng.randrange(len(step))], rng.choice(FAULTS)]
+
+
+async def look_up(key: str):
+    await asyncio.sleep(0.005)
+    return f"r{key}"
+
+
+async def converse(number, client, outcomes):
+    # Pairs of agents ask the same questions, so that the cache has hits and merges calls.
+    agent, rng = Agent("a", client=client, tools=[look_up], memory=BufferMemory(6)), random.Random(number)
+    for turn in range(TURNS // AGENTS):
+        question, heard = f"{number // 2}-{turn}", []
+        whole, streamed = "".join(pieces_for(question)), rng.random() < 0.5
+        agent.listen(f"q{question}")
+        task = asyncio.create_task(agent.respond(stream=heard.append if streamed else None))
+        if rng.random() < 0.05:
+            await asyncio.sleep(rng.random() * 0.05)
+            task.cancel()
+        await asyncio.wait([task])
+
+        assert whole.startswith("".join(heard))
+        check_calls_are_answered(agent.messages)
+        answers = [m.text for m in agent.messages if m.role == "assistant" and not m.tool_calls]
+        assert all(text == "".join(pieces_for(text.partition(".")[0])) for text in answers)
+        assert len(set(answers)) == len(answers)
+        if task.cancelled():
+            outcomes["cancelled"] += 1
+        elif task.exception() is None:
+            assert task.result() == agent.messages[-1].text == whole
+            assert not streamed or "".join(heard) == whole
+            outcomes["succeeded"] += 1
+            outcomes["from the cache"] += agent.last_reply.cached
+        else:
+            assert isinstance(task.exception(), AgencyError)
+            assert whole not in answers
+            if heard:
+                assert isinstance(task.exception(), IncompleteReplyError)
+                assert task.exception().partial == "".join(heard)
+            outcomes["broken after text" if heard else "failed"] += 1
+
+
+async def test_soak(tmp_path, caplog):
+    caplog.set_level(logging.ERROR)
+    model, outcomes = Model(), Counter()
+    with FakeServer(default=model) as server:
+        quota = Quota(requests=10**6, tokens=10**9, store=tmp_path / "limits.db")
+
+        def guarded(name):
+            budget = Budget(
+                provider(name, server.url, idle_timeout=1), tokens=10**12, store=tmp_path / "limits.db"
+            )
+            return Retrying(RateLimiting(budget, quota=quota, concurrency=40), attempts=3, base_wait=0.01)
+
+        chain = Fallback(*map(guarded, ["openai-chat", "anthropic", "openai-responses"]))
+        stack = Traced(Cached(chain, DiskCache(tmp_path / "cache")), tracer_provider=TracerProvider())
+        async with stack:
+            await asyncio.gather(*(converse(number, stack, outcomes) for number in range(AGENTS)))
+            await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
+            # Idle connections lapse by themselves within seconds; one that was leaked would stay.
+            await until(lambda: server.connections == 0)
+
+    with closing(sqlite3.connect(tmp_path / "cache/cache.db")) as database:
+        replies = [json.loads(value)["reply"] for (value,) in database.execute("SELECT value FROM Cache")]
+    for reply in replies:
+        text = reply["message"]["text"]
+        assert text == "".join(pieces_for(text.partition(".")[0])) or reply["finish"] == "tool_calls"
+        assert not reply.get("fallback")
+    print(
+        f"{dict(outcomes)}; {model.faults} faults in {len(server.requests)} requests; {len(replies)} entries"
+    )
+    assert 0.25 < model.faults / len(server.requests) < 0.35
+    assert all(outcomes[kind] for kind in ("cancelled", "broken after text", "from the cache"))
+    assert outcomes["succeeded"] / (outcomes["succeeded"] + outcomes["failed"]) >= 0.99
+    assert not caplog.records
