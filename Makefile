@@ -23,6 +23,7 @@ docs: $(VENV)/.dev
 check: lint docs test
 
 bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/vectors.py
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 soak: $(VENV)/.dev

@@ -21,7 +21,7 @@ from agency.errors import (
     TransientError,
 )
 from agency.events import Event
-from agency.memory import BufferMemory, SummarizerMemory, TokenBufferMemory
+from agency.memory import BufferMemory, SummarizerMemory, TokenBufferMemory, VectorMemory
 from agency.messages import Attachment, Message, ToolCall
 from agency.templated import Templated
 from agency.tokens import NaiveTokenCounter, TiktokenCounter, estimate_tokens
@@ -89,5 +89,6 @@ __all__ = [
     "Traced",
     "TransientError",
     "Usage",
+    "VectorMemory",
     "estimate_tokens",
 ]

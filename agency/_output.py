@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
+from agency._schemas import SchemaChecker
 from agency._text import shorten
 from agency._types import explain, json_schema, portable
 from agency.client import Delta, Reply, Request
@@ -28,11 +29,7 @@ class Output:
     """The type that a turn must end with."""
 
     def __init__(self, kind: Any) -> None:
-        try:
-            self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(kind))
-            self._schema = json_schema(self._adapter)
-        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
-            raise TypeError(f"output={kind!r} is not a type that JSON can hold. {error.message}") from None
+        self._adapter, self._schema = _from_schema(kind) if isinstance(kind, Mapping) else _from_type(kind)
         self._wrapped = self._schema.get("type") != "object"
         if self._wrapped:  # Providers only enforce objects.
             definitions = {"$defs": self._schema.pop("$defs")} if "$defs" in self._schema else {}
@@ -94,3 +91,22 @@ class Output:
         return replace(
             request, messages=[*request.messages, *rejected], tool_choice="none" if request.tools else None
         )
+
+
+def _from_type(kind: Any) -> tuple[pydantic.TypeAdapter[Any], dict[str, Any]]:
+    try:
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(kind))
+        return adapter, json_schema(adapter)
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise TypeError(f"output={kind!r} is not a type that JSON can hold. {error.message}") from None
+
+
+def _from_schema(schema: Mapping[str, Any]) -> tuple[pydantic.TypeAdapter[Any], dict[str, Any]]:
+    checker = SchemaChecker(schema)
+
+    def check(value: Any) -> Any:
+        if problems := checker.problems(value):
+            raise ValueError(problems)
+        return value
+
+    return pydantic.TypeAdapter(Annotated[Any, pydantic.AfterValidator(check)]), dict(schema)

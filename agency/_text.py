@@ -1,8 +1,11 @@
-"""Making text safe to encode and to show."""
+"""Making text safe to encode and to show, and cutting it to size."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PASSAGE = re.compile(r".{1,800}\Z|.{400,799}\s|.{800}", re.DOTALL)
+_LEAST_SHARE = 120
 
 
 def mend(text: str) -> str:
@@ -23,3 +26,27 @@ def shorten(text: str, limit: int) -> str:
         return text
     tail = limit // 4
     return f"{text[: limit - tail]}\n[... {len(text) - limit} characters cut ...]\n{text[len(text) - tail :]}"
+
+
+def share(texts: Sequence[str], limit: int) -> list[str]:
+    """Shorten texts to about `limit` characters in all, the longest first. If need be, the first ones go."""
+    kept = texts[-max(1, limit // _LEAST_SHARE) :]
+    each = room = limit
+    for done, size in enumerate(sorted(map(len, kept))):
+        each = room // (len(kept) - done)
+        if size > each:
+            break
+        room -= size
+    return [shorten(text, each) for text in kept]
+
+
+def passages(text: str) -> list[str]:
+    """Split a text into pieces that an embedding model reads whole, at a space where there is one."""
+    return [piece.strip() for piece in _PASSAGE.findall(text) if not piece.isspace()]
+
+
+def digest(*texts: str) -> str:
+    """Return an id that depends on nothing but these texts."""
+    import hashlib
+
+    return hashlib.sha256(mend("\0".join(texts)).encode()).hexdigest()[:32]

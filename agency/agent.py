@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
@@ -161,7 +162,8 @@ class Agent:
         A turn that fails or is cancelled leaves a valid history, so you can simply call this again.
 
         Args:
-            output: A type. The turn then returns a validated value of it, or raises `OutputError`.
+            output: A type, or a JSON Schema as a dict. The turn then returns a validated value of it, or
+                raises `OutputError`.
             client: Replaces the agent's client for this call.
             sample: A number that tells otherwise equal requests apart in a cache.
             **overrides: Replace the agent's `Options` for this call. None unsets one.
@@ -250,13 +252,19 @@ class Agent:
         """
         options = {option: getattr(self._config, option) for option in Options.__annotations__}
         options.update(overrides)
-        return Agent(
+        forked = Agent(
             self.name if name is None else name,
             client=self._config.client if client is None else client,
             messages=self._messages if messages is None else messages,
             conversation=conversation,
             **options,
         )
+        ancestors = self._config.ancestors
+        if conversation != self._config.conversation:
+            ancestors = (*ancestors, (self._config.conversation, time.time())) if messages is None else ()
+        if ancestors:
+            forked._config = replace(forked._config, ancestors=ancestors)
+        return forked
 
     def as_tool(self, description: str, *, name: str | None = None) -> Tool:
         """Return a tool through which another agent can ask this one.
@@ -284,7 +292,7 @@ class Agent:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history and the conversation id to a JSON file, atomically."""
-        write_history(path, self._config.conversation, self.messages)
+        write_history(path, self._config.conversation, self._config.ancestors, self.messages)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the history and the conversation id with those that `save` wrote.
@@ -292,8 +300,8 @@ class Agent:
         A damaged or newer file raises `AgencyError`, and changes nothing.
         """
         self._check_idle()
-        conversation, self._messages = read_history(path)
-        self._config = replace(self._config, conversation=conversation)
+        conversation, ancestors, self._messages = read_history(path)
+        self._config = replace(self._config, conversation=conversation, ancestors=ancestors)
 
     def _add(self, message: Message, config: Config) -> None:
         self._messages.append(message)

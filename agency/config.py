@@ -55,11 +55,16 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """An agent's name, client and conversation id, and the value of each of its `Options`."""
+    """An agent's name, client and conversation id, and the value of each of its `Options`.
+
+    Attributes:
+        ancestors: The conversations that this one was forked from, each with the Unix time of the fork.
+    """
 
     name: str
     client: Client
     conversation: str
+    ancestors: Sequence[tuple[str, float]] = ()
     model: str | None = None
     max_tokens: int | None = None
     temperature: float | None = None

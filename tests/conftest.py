@@ -14,6 +14,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from agency import AgencyError  # noqa: E402
+from agency.providers import LocalEmbedder  # noqa: E402
 from agency.testing import FakeServer  # noqa: E402
 
 from support import models  # noqa: E402
@@ -77,6 +78,15 @@ def model_folder():
         return models.chat_folder()
     except AgencyError:
         pytest.skip("The model is not downloaded: run python tests/support/models.py")
+
+
+@pytest.fixture(scope="session")
+def real_embedder():
+    try:
+        models.embedding_folder()
+    except AgencyError:
+        pytest.skip("The embedding model is not downloaded: run python tests/support/models.py")
+    return LocalEmbedder()
 
 
 @pytest.fixture(scope="session")

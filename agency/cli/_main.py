@@ -3,10 +3,10 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat, _react
+from agency.cli import _chat, _react, _tasks
 from agency.cli._script import run_script
 
-_COMMANDS = {"chat": _chat, "react": _react}
+_COMMANDS = {"chat": _chat, "react": _react, "tasks": _tasks}
 
 
 def main() -> None:

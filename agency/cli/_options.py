@@ -1,16 +1,19 @@
 """The flags that every command has, the agent that they describe, and how a run is reported."""
 
 import argparse
-from typing import Unpack
+import os
+from typing import Any, Unpack
 
-from agency import Agent, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
+from agency import Agent, Budget, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
 from agency.cli._script import note, open_model, show
-from agency.providers import Local
+from agency.providers import Local, connect_embedder
 from agency.systems import Outcome
+from agency.vectors import Embedder
 from agency.wrappers._base import find_provider
 
 # A tiny model may never stop by itself.
 _LOCAL_MAX_TOKENS = 400
+_LOCAL_CONTEXT_CHARS = 1200
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,13 +25,33 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory", type=int, metavar="TOKENS", help="forget the oldest messages past this size"
     )
     parser.add_argument("--cache", metavar="FOLDER", help="answer repeated requests from this folder")
+    parser.add_argument("--budget", type=float, metavar="USD", help="stop once this much has been spent")
+
+
+def add_system_arguments(parser: argparse.ArgumentParser, *, max_steps: int, steps: str) -> None:
+    """Add the flags of a system that searches, and those of its agent."""
+    parser.add_argument(
+        "--max-steps",
+        type=int,
+        default=max_steps,
+        metavar="N",
+        help=f"the most {steps} (default: {max_steps})",
+    )
+    parser.add_argument("--embedder", help="provider:model (default: $AGENCY_EMBEDDER, else a local model)")
+    add_agent_arguments(parser)
+
+
+def add_database_argument(parser: argparse.ArgumentParser, name: str) -> None:
+    default = f".agency/{name}.db"
+    parser.add_argument("--db", default=default, metavar="FILE", help=f"what is kept (default: {default})")
 
 
 def make_agent(name: str, arguments: argparse.Namespace, **options: Unpack[Options]) -> Agent:
     if arguments.memory is not None:
         options["memory"] = TokenBufferMemory(arguments.memory)
     provider = open_model(arguments.model, **({"base_url": arguments.base_url} if arguments.base_url else {}))
-    client: Client = Retrying(provider, attempts=3, deadline=120)
+    client: Client = provider if arguments.budget is None else Budget(provider, usd=arguments.budget)
+    client = Retrying(client, attempts=3, deadline=120)
     if arguments.cache:
         client = Cached(client, DiskCache(arguments.cache))
     options["temperature"] = arguments.temperature
@@ -36,6 +59,21 @@ def make_agent(name: str, arguments: argparse.Namespace, **options: Unpack[Optio
     if arguments.max_tokens is None and isinstance(provider, Local):
         options["max_tokens"] = _LOCAL_MAX_TOKENS
     return Agent(name, client=client, **options)
+
+
+def make_embedder(arguments: argparse.Namespace) -> Embedder | None:
+    name = arguments.embedder or setting("AGENCY_EMBEDDER")
+    return connect_embedder(name) if name else None
+
+
+def setting(*names: str) -> str | None:
+    """Return the first of these environment variables that is not blank."""
+    return next((os.environ[name].strip() for name in names if os.environ.get(name, "").strip()), None)
+
+
+def sized_for(agent: Agent) -> dict[str, Any]:
+    """Return the options that keep a system's prompts short enough for a local model."""
+    return {"context_chars": _LOCAL_CONTEXT_CHARS} if is_local(agent) else {}
 
 
 def is_local(agent: Agent) -> bool:

@@ -9,7 +9,7 @@ from agency import Event
 from agency._text import printable, shorten
 
 _STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "stop": "bold"}
-_SILENT = ("message", "text", "reasoning")
+_SILENT = ("message", "text", "reasoning", "inference")
 _LONGEST_TEXT = 1200
 
 
@@ -50,7 +50,7 @@ class TerminalView:
         from rich.text import Text
 
         depth = self._depths.setdefault(event.agent, self._depths.get(event.parent, -1) + 1)
-        if event.kind in _SILENT:
+        if event.kind in _SILENT or (event.kind == "queue" and not event.text):
             return
         label, text = event.kind.replace("_", " "), event.text
         if event.kind == "tool_start":

@@ -2,5 +2,6 @@
 
 from agency.memory.buffer import BufferMemory, TokenBufferMemory
 from agency.memory.summarizer import SummarizerMemory
+from agency.memory.vector import VectorMemory
 
-__all__ = ["BufferMemory", "SummarizerMemory", "TokenBufferMemory"]
+__all__ = ["BufferMemory", "SummarizerMemory", "TokenBufferMemory", "VectorMemory"]

@@ -7,6 +7,7 @@ from agency._templates import Template
 from agency.client import Client, Metered, Request
 from agency.config import Config
 from agency.errors import MemoryLimitError, OutputError
+from agency.memory._notes import after_system_messages, transcribe
 from agency.memory._window import Window
 from agency.messages import Message
 from agency.tokens import Counter, MessageCounter, estimate_tokens
@@ -73,7 +74,7 @@ class SummarizerMemory:
         window.check(self._max_tokens, "tokens")
         if tools + sum(costs) + sum(await self._counter.count(earlier)) <= self._max_tokens:
             kept, _ = window.split(self._max_tokens)
-            return _after_system_messages(earlier, kept)
+            return after_system_messages(earlier, kept)
 
         # A quarter of the room is for recent messages and a quarter for the summary.
         room = self._max_tokens - window.required
@@ -93,7 +94,7 @@ class SummarizerMemory:
             summary = await self._summarize(summary, [], words, config)
         if await self._cost(summary) > free:
             raise self._no_room(free)
-        return _after_system_messages([_summary_message(summary)], kept)
+        return after_system_messages([_summary_message(summary)], kept)
 
     async def _batches(self, messages: list[Message]) -> list[list[Message]]:
         """Split a long backlog, such as a loaded history, so that each request fits a model's context."""
@@ -132,18 +133,5 @@ class SummarizerMemory:
         )
 
 
-def transcribe(message: Message) -> str:
-    """Write a message as a line of a transcript."""
-    parts = [f"{message.role}: {message.text}"]
-    parts += [f"[attached {attachment.media_type}]" for attachment in message.attachments]
-    parts += [f"[called {call.name} with {call.arguments}]" for call in message.tool_calls]
-    return " ".join(parts)
-
-
 def _summary_message(summary: str) -> Message:
     return Message("system", _HEADING + summary, origin=_ORIGIN)
-
-
-def _after_system_messages(notes: list[Message], messages: list[Message]) -> list[Message]:
-    at = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
-    return messages[:at] + notes + messages[at:]

@@ -1,12 +1,15 @@
 """Naming a provider and a model in one string."""
 
+from collections.abc import Collection
 from typing import Any
 
 from agency.providers._base import Provider
 from agency.providers.anthropic import Anthropic
 from agency.providers.azure import Azure
+from agency.providers.embedders import AzureEmbedder, HuggingFaceEmbedder, OpenAIEmbedder
 from agency.providers.huggingface import HuggingFace
 from agency.providers.local import Local
+from agency.providers.local_embedder import LocalEmbedder
 from agency.providers.openai import OpenAI
 
 _PROVIDERS: dict[str, type[Provider]] = {
@@ -15,6 +18,13 @@ _PROVIDERS: dict[str, type[Provider]] = {
     "anthropic": Anthropic,
     "huggingface": HuggingFace,
     "local": Local,
+}
+_Embedder = OpenAIEmbedder | AzureEmbedder | HuggingFaceEmbedder | LocalEmbedder
+_EMBEDDERS: dict[str, type[_Embedder]] = {
+    "openai": OpenAIEmbedder,
+    "azure": AzureEmbedder,
+    "huggingface": HuggingFaceEmbedder,
+    "local": LocalEmbedder,
 }
 
 
@@ -26,12 +36,23 @@ def connect(name: str, **arguments: Any) -> Provider:
             `local`. The model may itself contain colons.
         **arguments: Passed to the provider.
     """
+    provider, model = _split(name, _PROVIDERS, arguments)
+    return _PROVIDERS[provider](model=model, **arguments)
+
+
+def connect_embedder(name: str, **arguments: Any) -> _Embedder:
+    """Return an embedder, named as for `connect`. Anthropic has none."""
+    provider, model = _split(name, _EMBEDDERS, arguments)
+    return _EMBEDDERS[provider](model, **arguments)
+
+
+def _split(name: str, providers: Collection[str], arguments: Collection[str]) -> tuple[str, str]:
     provider, _, model = (part.strip() for part in name.partition(":"))
-    if provider.lower() not in _PROVIDERS or not model:
+    if provider.lower() not in providers or not model:
         raise ValueError(
             f"Cannot read the model {name!r}. Write provider:model, where the provider is one of "
-            f"{', '.join(_PROVIDERS)}."
+            f"{', '.join(providers)}."
         )
     if provider.lower() == "local" and "base_url" in arguments:
         raise ValueError("A local: model takes no base URL. For a server of your own, use openai:model.")
-    return _PROVIDERS[provider.lower()](model=model, **arguments)
+    return provider.lower(), model

@@ -1,5 +1,6 @@
 """What the providers that speak HTTP have in common."""
 
+import asyncio
 import importlib
 import os
 from abc import abstractmethod
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from agency._checks import check_number
 from agency._loops import PerLoop
 from agency.client import Reply, Request
-from agency.errors import AuthError
+from agency.errors import AuthError, TransientError
 from agency.providers._base import Provider
 from agency.providers._keys import NO_KEY, Endpoint, Key, header_names, key_from
 from agency.providers._outlet import Outlet
@@ -66,6 +67,15 @@ class Hosted(Provider):
         session = await self._sessions.get(self._open_session)
         body = wire.encode(request, self._target)
         return await session.exchange(self.endpoint + path, body, wire.Reader(request, self._target), outlet)
+
+    async def _post(self, url: str, body: dict[str, Any]) -> Any:
+        """Make one attempt at a request that is not for a reply, such as for embeddings."""
+        session = await self._sessions.get(self._open_session)
+        try:
+            async with session.places, asyncio.timeout(self._timeout):
+                return await session.post(url, body)
+        except TimeoutError:
+            raise TransientError(f"{url} did not finish within timeout={self._timeout} s.") from None
 
     def _key(self) -> Key:
         """Return the key that was passed, else the environment's if the endpoint may have it."""

@@ -99,6 +99,10 @@ class Session:
         with self._reading(url):
             return reader.reply()
 
+    async def post(self, url: str, body: Json) -> Any:
+        """Send a body, and return the JSON that comes back."""
+        return await self._read_json(url, await self._post(url, body, stream=False))
+
     async def _post(self, url: str, body: Json, *, stream: bool) -> httpx2.Response:
         try:
             content = pydantic_core.to_json(body)

@@ -88,12 +88,16 @@ class Azure(Hosted):
         return self._openai_session(key, key_header="api-key" if self._api_version and not is_token else None)
 
     async def _attempt(self, request: Request, outlet: Outlet) -> Reply:
-        query = f"?api-version={quote(self._api_version, safe='')}" if self._api_version else ""
         if self.api == "responses":
             outlet.stops = request.stop
-            return await self._exchange(responses, f"/responses{query}", request, outlet)
-        deployment = f"/deployments/{quote(request.model or '', safe='')}" if self._api_version else ""
-        return await self._exchange(chat, f"{deployment}/chat/completions{query}", request, outlet)
+            return await self._exchange(responses, self._path("/responses"), request, outlet)
+        return await self._exchange(chat, self._path("/chat/completions", request.model), request, outlet)
+
+    def _path(self, route: str, deployment: str | None = None) -> str:
+        if not self._api_version:
+            return route
+        prefix = f"/deployments/{quote(deployment, safe='')}" if deployment else ""
+        return f"{prefix}{route}?api-version={quote(self._api_version, safe='')}"
 
 
 def _token_source(credential: Any, *, dated: bool) -> Callable[[], Awaitable[str]]:

@@ -21,7 +21,7 @@ from agency.providers._wire.common import SendReasoning, Target
 if TYPE_CHECKING:
     from agency.providers._session import Session
 
-_ROUTER = "https://router.huggingface.co/v1"
+ROUTER = "https://router.huggingface.co/v1"
 
 
 class HuggingFace(Hosted):
@@ -56,7 +56,7 @@ class HuggingFace(Hosted):
         send_reasoning: SendReasoning = "tool_calls",
     ) -> None:
         domains = ["huggingface.co", "endpoints.huggingface.cloud"]
-        location = Endpoint(base_url, variable="HF_INFERENCE_ENDPOINT", default=_ROUTER, domains=domains)
+        location = Endpoint(base_url, variable="HF_INFERENCE_ENDPOINT", default=ROUTER, domains=domains)
         check_choice("api", api, ("chat", "text"))
         if api == "chat" and not location.url.endswith("/v1"):
             location.url += "/v1"
@@ -77,7 +77,7 @@ class HuggingFace(Hosted):
         if self.api == "chat":
             return await self._exchange(chat, "/chat/completions", request, outlet)
         outlet.stops = [textgen.NEXT_TURN, *request.stop]  # The server leaves a stop in the text.
-        if request.sink is not None and self.endpoint != _ROUTER:
+        if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
             return await self._exchange(textgen, "", request, outlet)
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
@@ -86,8 +86,8 @@ class HuggingFace(Hosted):
         )
 
     async def _generate(self, request: Request) -> Reply:
-        model = request.model if self.endpoint == _ROUTER else self.endpoint
-        if self.endpoint == _ROUTER and "://" in str(model):
+        model = request.model if self.endpoint == ROUTER else self.endpoint
+        if self.endpoint == ROUTER and "://" in str(model):
             raise RequestError("A model's name cannot be a URL. Pass a dedicated endpoint as base_url=.")
         body, key = textgen.encode(request, self._target), self._key()
         reader = textgen.Reader(request, self._target)

@@ -1,6 +1,8 @@
 """Whole agent systems. Each takes an `Agent`, forks it for its roles, and has `async run(...)`."""
 
 from agency.systems._run import Outcome
+from agency.systems._task_queue import Task
 from agency.systems.react import ReAct
+from agency.systems.tasks import TaskLoop
 
-__all__ = ["Outcome", "ReAct"]
+__all__ = ["Outcome", "ReAct", "Task", "TaskLoop"]

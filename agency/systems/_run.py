@@ -1,14 +1,33 @@
 """What the systems share: prompts, a step limit, events, usage and a true reason for stopping."""
 
+import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agency import Agent, BudgetError, Client, Delta, Event, Reply, Request, StepLimitError, Templated, Usage
+from agency import (
+    Agent,
+    BudgetError,
+    Client,
+    Delta,
+    Event,
+    OutputError,
+    Reply,
+    Request,
+    StepLimitError,
+    Templated,
+    Tool,
+    ToolCall,
+    ToolError,
+    Usage,
+)
 from agency._checks import check_count
 from agency._loops import call
 from agency._reporting import to_each
 from agency._templates import Template
+from agency._text import mend, shorten
+from agency.tools._calls import DECLINED
+from agency.tools.tool import as_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +36,8 @@ class Outcome:
 
     Attributes:
         answer: The answer, or "" if there is none.
-        stop: The true reason: `"done"`, `"step_limit"`, `"budget"` or `"gave_up"`. More may be added.
+        stop: The true reason: `"done"`, `"step_limit"`, `"budget"`, `"gave_up"` or, for a program,
+            `"depth_limit"`. More may be added.
         usage: The tokens that the run spent, in all of its roles.
         events: All that `on_event` was told.
     """
@@ -30,6 +50,8 @@ class Outcome:
 
 class GaveUp(Exception):
     """The model cannot do what the system needs of it."""
+
+    stop = "gave_up"
 
 
 class System:
@@ -62,18 +84,24 @@ class System:
     def _start(self, goal: str) -> "Run":
         if not isinstance(goal, str) or not goal.strip():
             raise ValueError(f"{type(self).__name__}.run() needs a text to work on.")
-        return Run(self._agent, self._max_steps, self._on_event)
+        return Run(self._agent, mend(goal), self._max_steps, self._on_event)
 
 
 class Run:
     """One run of a system.
 
     Attributes:
+        name: The agent's name, at the root of the run's events.
+        goal: What the user asked for.
         client: The agent's client, for every role of the run.
         answer: What to give as the answer if the run stops early.
     """
 
-    def __init__(self, agent: Agent, max_steps: int, on_event: Callable[[Event], object] | None) -> None:
+    def __init__(
+        self, agent: Agent, goal: str, max_steps: int, on_event: Callable[[Event], object] | None
+    ) -> None:
+        self.name = agent.name
+        self.goal = goal
         self.client = _Unstreamed(agent.config.client)
         self.answer = ""
         self.steps_left = max_steps
@@ -81,6 +109,8 @@ class Run:
         self._on_event = on_event
         self._events: list[Event] = []
         self._forks: list[Agent] = []
+        self._parents: dict[str, str | None] = {}
+        self._call_numbers = itertools.count(1)
 
     def fork(self, name: str, *, parent: str | None = None, **overrides: Any) -> Agent:
         """Return an agent for one role, whose events and usage belong to this run."""
@@ -92,6 +122,44 @@ class Run:
         options: dict[str, Any] = {"client": self.client, "on_event": hear} | overrides
         self._forks.append(self._agent.fork(name, **options))
         return self._forks[-1]
+
+    def role(self, role: str, owner: str | None = None, **overrides: Any) -> Agent:
+        """Return an agent that does one job for its owner, silently and, unless told, without tools."""
+        owner = owner or self.name
+        options: dict[str, Any] = {"tools": None, "tool_choice": None, "stream": None} | overrides
+        return self.fork(f"{owner}/{role}", parent=owner, **options)
+
+    async def ask(
+        self, role: str, prompt: str, output: object = None, *, owner: str | None = None, **overrides: Any
+    ) -> Any:
+        """Put one prompt to a role, and return its text or a value of the `output` type."""
+        agent = self.role(role, owner)
+        agent.listen(prompt)
+        try:
+            return await agent.respond(output=output, **overrides)
+        except OutputError as error:
+            raise GaveUp(f"The {role} gave no usable answer. {error}") from error
+
+    async def use(self, who: str, tool: Tool, arguments: str) -> Any:
+        """Call a tool as an agent would, with approval and events. Return its value, or raise `ToolError`."""
+        asked = ToolCall(f"call_{next(self._call_numbers)}", tool.name, arguments)
+        approve = self._agent.config.approve
+        allowed = approve is None or await call(approve, asked)
+        await self._publish(Event("tool_start", agent=who, text=tool.name, data=asked.to_dict()))
+
+        async def ended(text: str, is_error: bool) -> None:
+            data = asked.to_dict() | {"is_error": is_error}
+            await self._publish(Event("tool_end", agent=who, text=shorten(text, tool.max_chars), data=data))
+
+        try:
+            if not allowed:
+                raise ToolError(DECLINED)
+            value = await tool.invoke(arguments)
+        except ToolError as error:
+            await ended(str(error), True)
+            raise
+        await ended(as_text(value), False)
+        return value
 
     def step(self) -> None:
         """Use up one step."""
@@ -114,12 +182,14 @@ class Run:
         except BudgetError as error:
             stop, reason = "budget", str(error)
         except GaveUp as error:
-            stop, reason = "gave_up", str(error)
+            stop, reason = error.stop, str(error)
         await self.emit("stop", self._agent.name, reason, stop=stop)
         usage = sum((fork.usage for fork in self._forks), Usage())
         return Outcome(answer=self.answer, stop=stop, usage=usage, events=tuple(self._events))
 
     async def _publish(self, event: Event) -> None:
+        if parent := self._parents.setdefault(event.agent, event.parent):  # It needs saying only once.
+            event = replace(event, parent=event.parent or parent)
         self._events.append(event)
         if self._on_event is not None:
             await call(self._on_event, event)

@@ -4,9 +4,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from agency import Agent, Delta, Event, Message, OutputError, Reply, Request, StepLimitError, Tool, ToolCall
+from agency.systems._forms import Brief, form, one_of
 from agency.systems._react_text import Step, as_arguments, describe_input, parse_step
 from agency.systems._run import GaveUp, Outcome, Run, System
 
@@ -154,7 +155,7 @@ class _Steps:
         options |= {"temperature": request.temperature, "stop": request.stop, "params": request.params}
         asker = Agent(self._name, client=self.client, messages=request.messages, **options)
         try:
-            chosen = await asker.respond(output=_step_type(actions))
+            chosen = await asker.respond(output=form(thought=Brief, action=one_of(actions), input=str))
             text, is_final = asker.messages[-1].text, chosen.action == _FINAL
             step = Step(text, chosen.thought, None if is_final else chosen.action, chosen.input)
             if is_final:
@@ -169,15 +170,6 @@ def _actions(request: Request) -> list[str]:
     if request.tool_choice in names:
         return [request.tool_choice]
     return {"required": names, "none": [_FINAL]}.get(request.tool_choice or "auto", [*names, _FINAL])
-
-
-def _step_type(actions: list[str]) -> Any:
-    import pydantic
-
-    literal: Any = Literal
-    # The bound is for the grammar alone: without one, a small model may never close the string.
-    thought = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 200})]
-    return pydantic.create_model("Step", thought=thought, action=literal[tuple(actions)], input=str)
 
 
 def _calls(step: Step, request: Request) -> list[ToolCall]:

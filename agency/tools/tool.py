@@ -12,6 +12,7 @@ from typing import Any
 
 from agency._checks import check_count, check_number
 from agency._loops import in_thread
+from agency._schemas import SchemaChecker
 from agency._text import shorten
 from agency.client import ToolSpec
 from agency.errors import AuthError, BillingError, BudgetError, Paused, ToolError
@@ -82,7 +83,7 @@ class Tool(ToolSpec):
         Only `BudgetError`, `AuthError`, `BillingError` and `Paused` are raised.
         """
         try:
-            text = _as_text(await self.invoke(call.arguments))
+            text = as_text(await self.invoke(call.arguments))
         except ToolError as error:
             return failed(call, shorten(str(error), self.max_chars))
         return Message("tool", shorten(text, self.max_chars), tool_call_id=call.id)
@@ -108,22 +109,13 @@ class Tool(ToolSpec):
             values: dict[str, Any] = json.loads(arguments)
         except (ValueError, RecursionError) as error:
             raise ToolError(f"Invalid arguments: they are not JSON ({error}).") from None
-        problems = [
-            ": ".join([*map(str, error.absolute_path), error.message])
-            for error in self._validator.iter_errors(values)
-        ]
-        if problems:
-            raise ToolError(f"Invalid arguments: {'; '.join(problems[:10])}")
+        if problems := self._checker.problems(values):
+            raise ToolError(f"Invalid arguments: {problems}")
         return values
 
     @cached_property
-    def _validator(self) -> Any:
-        from jsonschema import validators
-        from referencing import Registry
-
-        schema = dict(self.schema)
-        # With an empty registry, a reference to a URL is never fetched.
-        return validators.validator_for(schema)(schema, registry=Registry())
+    def _checker(self) -> SchemaChecker:
+        return SchemaChecker(self.schema)
 
 
 class FunctionTool(Tool):
@@ -182,7 +174,7 @@ def failed(call: ToolCall, reason: str) -> Message:
     return Message("tool", f"Error: {reason}", tool_call_id=call.id, is_error=True)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     import pydantic_core

@@ -2,18 +2,15 @@
 
 import asyncio
 import logging
-import random
 import time
 
 from agency._checks import check_count, check_number
+from agency._waits import growing_waits
 from agency.client import Client, Reply, Request
 from agency.errors import TransientError
 from agency.wrappers._base import Delivery, Wrapper
 
 logger = logging.getLogger(__name__)
-
-# Not the global generator: workers that all seed it alike would retry in step.
-_jitter = random.SystemRandom()
 
 
 class Retrying(Wrapper):
@@ -55,7 +52,7 @@ class Retrying(Wrapper):
         """Call the client until it answers. The last error is raised as it is."""
         started = time.monotonic()
         delivery = Delivery(request)
-        longest = min(self._base_wait, self._max_wait)
+        waits = growing_waits(self._base_wait, self._max_wait)
         attempt = 1
         while True:
             try:
@@ -63,11 +60,10 @@ class Retrying(Wrapper):
             except TransientError as error:
                 if delivery.began:
                     raise delivery.incomplete(error) from error
-                wait = max(longest * _jitter.uniform(0.5, 1), error.retry_after or 0)
+                wait = max(next(waits), error.retry_after or 0)
                 too_late = self._deadline is not None and time.monotonic() + wait - started > self._deadline
                 if attempt == self._attempts or too_late:
                     raise
                 logger.warning("Attempt %d failed; trying again in %.2f s. %s", attempt, wait, error)
             await asyncio.sleep(wait)
-            longest = min(longest * 2, self._max_wait)
             attempt += 1

@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
+from agency.providers import LocalEmbedder
 from agency.providers._engine import find_model
+from agency.providers.local_embedder import find_embedding_model
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def embedding_folder() -> Path:
+    return find_embedding_model(LocalEmbedder().model)
 
 
 def chat_folder() -> Path:
@@ -13,3 +19,4 @@ def chat_folder() -> Path:
 
 if __name__ == "__main__":
     chat_folder()
+    embedding_folder()

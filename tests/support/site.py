@@ -1,6 +1,7 @@
 """A small web site on loopback."""
 
 import http.server
+import json
 import threading
 from contextlib import contextmanager, suppress
 
@@ -10,7 +11,7 @@ def site(pages):
     """Serve `{path: (status, headers, bytes or an iterable of them)}`. Yields the port and a log."""
     log = []
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    class Handler(_Quiet):
         def do_GET(self):
             log.append((self.headers["Host"], self.path))
             status, headers, body = pages.get(self.path, (404, {}, b"Not here"))
@@ -22,12 +23,38 @@ def site(pages):
                 for data in [body] if isinstance(body, bytes) else body:
                     self.wfile.write(data)
 
-        def log_message(self, *_):
-            pass
+    with _serving(Handler) as port:
+        yield port, log
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+
+@contextmanager
+def api(*answers):
+    """Answer each POST with the next `(status, JSON value)`. Yields the URL and a log."""
+    log = []
+
+    class Handler(_Quiet):
+        def do_POST(self):
+            log.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            status, body = answers[len(log) - 1]
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    with _serving(Handler) as port:
+        yield f"http://127.0.0.1:{port}/v1", log
+
+
+class _Quiet(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def _serving(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            yield server.server_port, log
+            yield server.server_port
         finally:
             server.shutdown()

@@ -1,0 +1,88 @@
+"""Work towards an objective through a queue of tasks. Run it again to resume, or beside it to help."""
+
+import argparse
+from pathlib import Path
+
+from agency.cli._options import (
+    add_database_argument,
+    add_system_arguments,
+    make_agent,
+    make_embedder,
+    report,
+    setting,
+    sized_for,
+)
+from agency.cli._prompt import piped_text
+from agency.cli._tools import add_tool_arguments, approver, make_tools
+from agency.cli._view import TerminalView
+from agency.systems import TaskLoop
+
+_PREFIXES = ("openai:", "azure:", "anthropic:", "huggingface:", "local:")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("words", nargs="*", metavar="objective", help="what to achieve")
+    parser.add_argument("--objective", metavar="TEXT", help="the same (default: $OBJECTIVE)")
+    parser.add_argument("--initial-task", metavar="TEXT", help="where to start (default: $INITIAL_TASK)")
+    parser.add_argument("--table-name", metavar="NAME", help="keeps runs apart (default: $TABLE_NAME)")
+    parser.add_argument("--baby-name", metavar="NAME", help="this worker's name (default: $BABY_NAME)")
+    parser.add_argument("--llm-model", metavar="NAME", help="a bare name means OpenAI (default: $LLM_MODEL)")
+    parser.add_argument(
+        "--llama-model-path", metavar="FILE", help="a GGUF model (default: $LLAMA_MODEL_PATH)"
+    )
+    parser.add_argument("--export", type=Path, metavar="FILE", help="write the results as Markdown")
+    add_database_argument(parser, "tasks")
+    add_tool_arguments(parser, "")
+    add_system_arguments(parser, max_steps=10, steps="tasks in this run")
+
+
+async def run(arguments: argparse.Namespace) -> int:
+    objective = arguments.objective or " ".join(arguments.words) or setting("OBJECTIVE") or piped_text()
+    if not objective.strip():
+        raise ValueError('There is no objective. Write agency tasks "...", or set OBJECTIVE.')
+    arguments.model = chosen_model(arguments)
+    if arguments.temperature is None and (temperature := setting("OPENAI_TEMPERATURE")):
+        try:
+            arguments.temperature = float(temperature)
+        except ValueError:
+            raise ValueError(f"OPENAI_TEMPERATURE must be a number, not {temperature!r}.") from None
+    view = TerminalView()
+    worker = arguments.baby_name or setting("BABY_NAME", "INSTANCE_NAME") or "tasks"
+    agent = make_agent(
+        worker, arguments, tools=make_tools(arguments, view), approve=approver(arguments, view)
+    )
+    loop = TaskLoop(
+        agent,
+        path=arguments.db,
+        name=arguments.table_name or setting("TABLE_NAME", "RESULTS_STORE_NAME") or "tasks",
+        embedder=make_embedder(arguments),
+        max_steps=arguments.max_steps,
+        on_event=view,
+        **sized_for(agent),
+    )
+    with view:
+        outcome = await loop.run(
+            objective, first_task=arguments.initial_task or setting("INITIAL_TASK", "FIRST_TASK")
+        )
+    status = report(outcome)
+    if arguments.export:
+        arguments.export.parent.mkdir(parents=True, exist_ok=True)
+        arguments.export.write_text(await loop.markdown(objective), encoding="utf-8")
+    return status
+
+
+def chosen_model(arguments: argparse.Namespace) -> str | None:
+    """Any flag wins over AGENCY_MODEL, which wins over the names that BabyAGI reads."""
+    if arguments.model:
+        return str(arguments.model)
+    name: str | None = arguments.llm_model
+    path = arguments.llama_model_path or setting("LLAMA_MODEL_PATH")
+    if not name and not arguments.llama_model_path:
+        if setting("AGENCY_MODEL"):
+            return None
+        name = setting("LLM_MODEL", "OPENAI_API_MODEL")
+    if path and (not name or name.lower().startswith("llama")):
+        return f"local:{path}"
+    if name and name.lower() == "llama":
+        raise ValueError("The model is llama, so set LLAMA_MODEL_PATH to a GGUF file.")
+    return name if not name or name.lower().startswith(_PREFIXES) else f"openai:{name}"

@@ -1,0 +1,202 @@
+"""Hosted embedding models. Keys, endpoints and errors work as they do for the providers."""
+
+import asyncio
+import itertools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+from urllib.parse import quote
+
+from agency._checks import check_count
+from agency._records import without_unset
+from agency._text import mend
+from agency._waits import growing_waits
+from agency.errors import RequestError, TransientError
+from agency.providers._hosted import Hosted
+from agency.providers.azure import Azure
+from agency.providers.huggingface import ROUTER, HuggingFace
+from agency.providers.openai import OpenAI
+
+logger = logging.getLogger(__name__)
+
+# A token is at least a byte, so these keep within OpenAI's 8,192 tokens a text and 300,000 a request.
+_TEXT_BYTES = 8000
+_BATCH_BYTES = 250_000
+_TIMEOUT = 120.0
+
+
+class _HostedEmbedder(ABC):
+    def __init__(self, provider: Hosted, model: str, *, batch_size: int, attempts: int) -> None:
+        if not isinstance(model, str) or not model:
+            raise ValueError(f"model must be an embedding model's name, not {model!r}.")
+        check_count("batch_size", batch_size)
+        check_count("attempts", attempts)
+        self.model = model
+        self._provider = provider
+        self._batch_size = batch_size
+        self._attempts = attempts
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.model!r})"
+
+    async def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """Return a vector for the first 8,000 bytes of each text. Transient failures are retried."""
+        if isinstance(texts, str):
+            raise TypeError("embed() takes a list of texts, even for one.")
+        vectors: list[list[float]] = []
+        for batch in self._batches(texts):
+            vectors += await self._with_retries(batch)
+        return vectors
+
+    async def aclose(self) -> None:
+        """Free the connections that this event loop opened."""
+        await self._provider.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            start = mend(text).encode()[:_TEXT_BYTES] or b" "  # An empty text is refused.
+            if len(batch) == self._batch_size or size + len(start) > _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+            batch.append(start.decode(errors="ignore"))
+            size += len(start)
+        if batch:
+            yield batch
+
+    async def _with_retries(self, batch: list[str]) -> list[list[float]]:
+        waits, attempts = growing_waits(0.5, 30), itertools.count(1)
+        while True:
+            try:
+                return await self._checked(batch)
+            except TransientError as error:
+                if (attempt := next(attempts)) == self._attempts:
+                    raise
+                wait = max(next(waits), error.retry_after or 0)
+                logger.warning(
+                    "Embedding attempt %d failed; trying again in %.2f s. %s", attempt, wait, error
+                )
+            await asyncio.sleep(wait)
+
+    async def _checked(self, batch: list[str]) -> list[list[float]]:
+        try:
+            vectors = [[float(number) for number in vector] for vector in await self._request(batch)]
+        except (KeyError, TypeError, ValueError):
+            vectors = []
+        if len(vectors) != len(batch):
+            raise RequestError(
+                f"{self._provider.endpoint} did not return one vector for each text. Check base_url, and "
+                f"that {self.model!r} is a sentence embedding model."
+            )
+        return vectors
+
+    @abstractmethod
+    async def _request(self, batch: list[str]) -> Any:
+        """Make one attempt, and return what should be a list of vectors."""
+
+    async def _request_as_openai(self, path: str, batch: list[str], dimensions: int | None) -> Any:
+        body = without_unset(model=self.model, input=batch, dimensions=dimensions, encoding_format="float")
+        answer = await self._provider._post(self._provider.endpoint + path, body)
+        # Some servers leave out an index of 0.
+        return [
+            item["embedding"] for item in sorted(answer["data"], key=lambda item: dict(item).get("index", 0))
+        ]
+
+
+class OpenAIEmbedder(_HostedEmbedder):
+    """An `Embedder` on OpenAI, or on any server that copies its format.
+
+    Args:
+        model: Such as `"text-embedding-3-small"`.
+        api_key: As for `OpenAI`.
+        base_url: As for `OpenAI`.
+        dimensions: Asks for shorter vectors, of a model that can make them.
+        batch_size: The most texts in one request.
+        attempts: The most attempts at one request.
+        timeout: The seconds that an attempt may take.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        dimensions: int | None = None,
+        batch_size: int = 512,
+        attempts: int = 5,
+        timeout: float = _TIMEOUT,
+    ) -> None:
+        provider = OpenAI(api_key=api_key, base_url=base_url, timeout=timeout)
+        super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
+        self._dimensions = dimensions
+
+    async def _request(self, batch: list[str]) -> Any:
+        return await self._request_as_openai("/embeddings", batch, self._dimensions)
+
+
+class AzureEmbedder(_HostedEmbedder):
+    """An `Embedder` on Azure. `model` is a deployment; the rest is as for `Azure` and `OpenAIEmbedder`."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        api_version: str | None = None,
+        credential: Any = None,
+        dimensions: int | None = None,
+        batch_size: int = 512,
+        attempts: int = 5,
+        timeout: float = _TIMEOUT,
+    ) -> None:
+        self._azure = Azure(
+            api_key=api_key,
+            base_url=base_url,
+            api_version=api_version,
+            credential=credential,
+            timeout=timeout,
+        )
+        super().__init__(self._azure, model, batch_size=batch_size, attempts=attempts)
+        self._dimensions = dimensions
+
+    async def _request(self, batch: list[str]) -> Any:
+        path = self._azure._path("/embeddings", deployment=self.model)
+        return await self._request_as_openai(path, batch, self._dimensions)
+
+
+class HuggingFaceEmbedder(_HostedEmbedder):
+    """An `Embedder` on Hugging Face's router, or on a dedicated endpoint.
+
+    `model` is such as `"sentence-transformers/all-MiniLM-L6-v2"`. The rest is as for `HuggingFace` and
+    `OpenAIEmbedder`.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        batch_size: int = 32,
+        attempts: int = 5,
+        timeout: float = _TIMEOUT,
+    ) -> None:
+        provider = HuggingFace(api_key=api_key, base_url=base_url, api="text", timeout=timeout)
+        super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
+        self._url = provider.endpoint
+        if self._url == ROUTER:
+            models = ROUTER.removesuffix("/v1") + "/hf-inference/models"
+            self._url = f"{models}/{quote(model)}/pipeline/feature-extraction"
+
+    async def _request(self, batch: list[str]) -> Any:
+        return await self._provider._post(self._url, {"inputs": batch, "truncate": True})

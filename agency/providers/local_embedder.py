@@ -1,0 +1,80 @@
+"""An embedding model that runs in this process."""
+
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from agency._checks import import_extra
+from agency._loops import Gate, in_thread
+from agency._text import mend
+from agency.errors import RequestError
+from agency.providers._hub import download, import_hub
+
+_WEIGHTS = "onnx/model.onnx"
+_NEEDED_FILES = [_WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json"]
+_BATCH = 32
+_TEXT_CHARS = 8000  # Far more than the model reads. The tokenizer would work through all the rest.
+
+_loading = threading.Lock()
+
+
+class LocalEmbedder:
+    """An `Embedder` run in this process by `fastembed`. It needs the `local` extra, and no key.
+
+    The first call downloads the model (90 MB for the default, which is made for English) and loads it.
+
+    Args:
+        model: The Hugging Face id, or the folder, of a mean-pooled model with `onnx/model.onnx`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "Xenova/all-MiniLM-L6-v2") -> None:
+        self.model = os.fspath(model)
+        self._line = Gate(1)
+
+    def __repr__(self) -> str:
+        return f"LocalEmbedder({self.model!r})"
+
+    async def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """Return a vector for each text. The model reads only a text's first few hundred tokens."""
+        if isinstance(texts, str):
+            raise TypeError("embed() takes a list of texts, even for one.")
+        vectors: list[list[float]] = []
+        for start in range(0, len(texts), _BATCH):
+            vectors += await self._embed_batch(texts[start : start + _BATCH])
+        return vectors
+
+    async def _embed_batch(self, texts: Sequence[str]) -> list[list[float]]:
+        def work() -> list[list[float]]:
+            with _loading:
+                engine = _load(self.model)
+            return [vector.tolist() for vector in engine.embed([mend(t[:_TEXT_CHARS]) for t in texts])]
+
+        async with self._line:
+            return await in_thread(work)
+
+
+def find_embedding_model(model: str) -> Path:
+    """Return the model's folder, downloading it if need be."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = download(model, needed=_NEEDED_FILES, also=["special_tokens_map.json"])
+    if missing := [name for name in _NEEDED_FILES if not (folder / name).is_file()]:
+        raise RequestError(f"{model!r} is not an ONNX embedding model: it has no {missing[0]}.")
+    return folder
+
+
+@cache  # fastembed refuses to be told of a model twice.
+def _load(model: str) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import_hub()
+    embedding = import_extra("fastembed", extra="local", feature="LocalEmbedder").TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    folder = str(find_embedding_model(model))
+    name = f"agency/{os.urandom(8).hex()}"
+    source = ModelSource(hf=model)
+    embedding.add_custom_model(name, PoolingType.MEAN, normalization=True, sources=source, dim=0)
+    return embedding(name, cache_dir=folder, specific_model_path=folder)

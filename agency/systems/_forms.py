@@ -1,0 +1,27 @@
+"""The types that the systems ask a model to fill in.
+
+Bounds are in the schema alone, where a server's grammar keeps to them: without one, a small model may never
+close a string or a list. A longer answer from another model is not refused.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+Name = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 40})]
+Brief = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 200})]
+
+
+def form(**fields: Any) -> Any:
+    """Return a model with these fields, which the model writes in this order."""
+    return pydantic.create_model("Answer", **fields)
+
+
+def one_of(choices: Iterable[object]) -> Any:
+    literal: Any = Literal
+    return literal[tuple(choices)]
+
+
+def up_to(count: int, item: Any) -> Any:
+    return Annotated[list[item], pydantic.Field(json_schema_extra={"maxItems": count})]

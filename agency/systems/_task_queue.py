@@ -1,0 +1,179 @@
+"""One objective's tasks, in a database that several processes may work on."""
+
+import os
+import re
+import sqlite3
+import unicodedata
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from agency._database import Database
+from agency._text import digest, mend
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS objectives (
+    key TEXT PRIMARY KEY, name TEXT NOT NULL, objective TEXT NOT NULL, answer TEXT
+);
+CREATE TABLE IF NOT EXISTS tasks (
+    objective TEXT NOT NULL, id INTEGER NOT NULL, text TEXT NOT NULL, rank INTEGER NOT NULL,
+    status TEXT NOT NULL, worker TEXT, result TEXT,
+    PRIMARY KEY (objective, id)
+);
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One task of a `TaskLoop`.
+
+    Attributes:
+        id: Its number within the objective, which never changes.
+        text: What is to be done.
+        status: `"waiting"`, `"running"` or `"done"`.
+        result: What came of it, or None. A task is done once its result has been reviewed.
+    """
+
+    id: int
+    text: str
+    status: str
+    result: str | None
+
+
+def open_database(path: str | os.PathLike[str] | None) -> Database:
+    return Database(path, "tasks", 1, _SCHEMA)
+
+
+def normalised(text: str) -> str:
+    """Return what stays the same when a task is only spaced, capitalised or ended differently."""
+    return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" .!。")
+
+
+class TaskQueue:
+    def __init__(self, database: Database, name: str, objective: str) -> None:
+        self.key = digest(name, objective.strip())
+        self._database = database
+        self._name = name
+        self._objective = objective.strip()
+        self._worker = os.urandom(8).hex()
+
+    @asynccontextmanager
+    async def joined(self, first_task: str) -> AsyncIterator[None]:
+        """Work on the queue. The first task is added only if there is nothing else to do."""
+
+        def start(database: sqlite3.Connection) -> None:
+            values = (self.key, self._name, self._objective)
+            database.execute("INSERT OR IGNORE INTO objectives VALUES (?, ?, ?, NULL)", values)
+            if all(task.status == "done" for task in self._read(database)):
+                self._add(database, [first_task])
+
+        # The system drops a lock when its process dies, which is how others know to take its task over.
+        lock = self._lock_file(self._worker)
+        try:
+            with nullcontext() if lock is None else FileLock(lock, thread_local=False):
+                try:
+                    await self._database.write(start)
+                    yield
+                finally:
+                    await self._database.write(lambda database: self._release(database, self._worker))
+        finally:
+            if lock is not None:
+                lock.unlink(missing_ok=True)
+
+    async def tasks(self) -> list[Task]:
+        """Return the tasks that have a result, and then the others, each in the order of work."""
+        return await self._database.read(self._read)
+
+    async def answer(self) -> str | None:
+        rows = await self._database.execute("SELECT answer FROM objectives WHERE key = ?", self.key)
+        return rows[0]["answer"] if rows else None
+
+    async def take(self) -> Task | None:
+        """Claim the first waiting task."""
+
+        def take(database: sqlite3.Connection) -> Task | None:
+            others = "SELECT worker FROM tasks WHERE objective = ? AND status = 'running'"
+            for [worker] in database.execute(others, (self.key,)).fetchall():
+                if self._is_dead(worker):
+                    self._release(database, worker)
+            task = next((task for task in self._read(database) if task.status == "waiting"), None)
+            if task is not None:
+                database.execute(
+                    "UPDATE tasks SET status = 'running', worker = ? WHERE objective = ? AND id = ?",
+                    (self._worker, self.key, task.id),
+                )
+            return task
+
+        return await self._database.write(take)
+
+    async def keep_result(self, task: Task, result: str) -> None:
+        statement = "UPDATE tasks SET result = ? WHERE objective = ? AND id = ?"
+        await self._database.execute(statement, result, self.key, task.id)
+
+    async def finish(self, task: Task, *, new: Sequence[str] = (), answer: str | None = None) -> None:
+        """Mark a task as done, together with what its review led to. Of two answers, the first stays."""
+
+        def finish(database: sqlite3.Connection) -> None:
+            database.execute(
+                "UPDATE tasks SET status = 'done' WHERE objective = ? AND id = ?", (self.key, task.id)
+            )
+            database.execute(
+                "UPDATE objectives SET answer = coalesce(answer, ?) WHERE key = ?", (answer, self.key)
+            )
+            self._add(database, new)
+
+        await self._database.write(finish)
+
+    async def reorder(self, first: Sequence[int]) -> None:
+        """Put these waiting tasks first. The others follow as they were, and unknown ids are ignored."""
+
+        def reorder(database: sqlite3.Connection) -> None:
+            waiting = [t.id for t in self._read(database) if t.status == "waiting" and t.result is None]
+            order = dict.fromkeys(id for id in [*first, *waiting] if id in waiting)
+            ranks = dict(database.execute("SELECT id, rank FROM tasks WHERE objective = ?", (self.key,)))
+            for id, rank in zip(order, sorted(ranks[id] for id in waiting), strict=True):
+                database.execute(
+                    "UPDATE tasks SET rank = ? WHERE objective = ? AND id = ?", (rank, self.key, id)
+                )
+
+        await self._database.write(reorder)
+
+    def _read(self, database: sqlite3.Connection) -> list[Task]:
+        rows = database.execute(
+            "SELECT id, text, status, result FROM tasks WHERE objective = ? ORDER BY result IS NULL, rank",
+            (self.key,),
+        )
+        return [Task(**row) for row in rows]
+
+    def _add(self, database: sqlite3.Connection, texts: Sequence[str]) -> None:
+        known = [normalised(task.text) for task in self._read(database)]
+        for text in map(mend, texts):
+            if normalised(text) not in known:  # Another process may have just added it.
+                known.append(normalised(text))
+                values = (self.key, len(known), text, len(known))
+                database.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, 'waiting', NULL, NULL)", values)
+
+    def _release(self, database: sqlite3.Connection, worker: str) -> None:
+        database.execute(
+            "UPDATE tasks SET status = 'waiting', worker = NULL WHERE worker = ? AND status = 'running'",
+            (worker,),
+        )
+
+    def _lock_file(self, worker: str) -> Path | None:
+        path = self._database.path
+        return None if path is None else path.with_name(f"{path.name}.workers") / digest(worker)
+
+    def _is_dead(self, worker: str) -> bool:
+        lock = self._lock_file(worker)
+        if lock is None:
+            return False
+        try:
+            with FileLock(lock, blocking=False):
+                pass
+        except Timeout:
+            return False
+        lock.unlink(missing_ok=True)
+        return True

@@ -1,0 +1,266 @@
+"""The task loop, after BabyAGI: do a task, review what came of it, add tasks, reorder them."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from agency import Agent, Event, StepLimitError
+from agency._checks import check_count, check_number
+from agency._text import mend, share, shorten
+from agency.systems._forms import Brief, form, up_to
+from agency.systems._run import GaveUp, Outcome, Run, System
+from agency.systems._task_queue import Task, TaskQueue, normalised, open_database
+from agency.vectors import Embedder, Record, SQLiteStore
+
+PROMPTS = {
+    "execute": """\
+You are doing one task towards this objective: {{ objective }}
+{% if results %}
+
+What earlier tasks found:
+{{ results | join("\\n\\n") }}
+{% endif %}
+
+Do this task now, and reply with its result: {{ task }}""",
+    "review": """\
+Objective: {{ objective }}
+{% if finished %}
+
+Tasks done earlier:
+{{ finished | join("\\n") }}
+{% endif %}
+{% if waiting %}
+
+Tasks waiting:
+{{ waiting | join("\\n") }}
+{% endif %}
+
+Task just done: {{ task }}
+Its result: {{ result }}
+
+Say briefly what the objective still lacks, and whether it is met. If it is not, list the new tasks that \
+it needs, up to {{ most }}. Repeat no task that is done or waiting.""",
+    "prioritise": """\
+Objective: {{ objective }}
+
+Tasks waiting, each with its number:
+{{ waiting | join("\\n") }}
+
+Give their numbers in the order in which to do them. A task comes after any that it depends on.""",
+    "answer": """\
+Objective: {{ objective }}
+
+What the tasks found:
+{{ results | join("\\n\\n") }}
+
+Write the final answer to the objective from those results.\
+{% if not met %} The work is unfinished, so say what is missing.{% endif %}""",
+}
+
+_FIRST_TASK = "Work out what the objective needs, and do the first part of it."
+_RESULTS_RECALLED = 5
+_MAX_NEW = 5
+_MAX_WAITING = 30
+_POLL_SECONDS = 0.2
+
+_Review = form(lacking=Brief, met=bool, tasks=up_to(_MAX_NEW, Brief))
+
+
+class TaskLoop(System):
+    """Works towards an objective through a queue of tasks that it keeps adding to.
+
+    It is `"done"` when a review finds the objective met, and `"gave_up"` if the queue runs out first. Besides
+    an agent's events, it reports `queue`, `task`, `finding` and `dropped`.
+
+    Args:
+        agent: The agent to fork. Tasks may use its tools.
+        path: A SQLite file. A run resumes what is stored there, and joins any process that is at work on it.
+        name: Keeps runs of one objective apart within a file.
+        embedder: Finds relevant results and duplicate tasks. The default is `LocalEmbedder()`.
+        duplicate_score: A new task is dropped if its cosine with a known one reaches this, unless the two
+            hold different numbers.
+        context_chars: About how much earlier work a prompt may quote.
+        max_steps: The most tasks in one run.
+        on_event: A sync or async callable that gets each `Event`.
+        prompts: Jinja texts to replace any of `agency.systems.tasks.PROMPTS`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        name: str = "tasks",
+        embedder: Embedder | None = None,
+        duplicate_score: float = 0.9,
+        context_chars: int = 16_000,
+        max_steps: int = 10,
+        on_event: Callable[[Event], object] | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
+        check_number("duplicate_score", duplicate_score)
+        check_count("context_chars", context_chars)
+        self._name = mend(name)
+        self._duplicate_score = duplicate_score
+        self._room = context_chars
+        self._database = open_database(path)
+        self._store = SQLiteStore(path, embedder=embedder)
+
+    async def run(self, objective: str, *, first_task: str | None = None) -> Outcome:
+        """Work on an objective. One that is already met returns its stored answer.
+
+        Args:
+            objective: What to achieve.
+            first_task: Where to start, if no task is waiting.
+        """
+        run = self._start(objective)
+        queue = TaskQueue(self._database, self._name, run.goal)
+        async with queue.joined((first_task or "").strip() or _FIRST_TASK):
+            return await run.outcome(self._work(run, queue))
+
+    async def tasks(self, objective: str) -> list[Task]:
+        """Return an objective's tasks: those with a result, then the rest in the order of work."""
+        return await TaskQueue(self._database, self._name, objective).tasks()
+
+    async def markdown(self, objective: str) -> str:
+        """Return an objective's answer, results and remaining tasks as a Markdown document."""
+        queue = TaskQueue(self._database, self._name, objective)
+        tasks, answer = await queue.tasks(), await queue.answer()
+        parts = [f"# {_one_line(objective)}", "The objective is not yet met." if answer is None else answer]
+        parts += [f"## {t.id}. {_one_line(t.text)}\n\n{t.result}" for t in tasks if t.result is not None]
+        if left := [f"- {t.id}. {_one_line(t.text)}" for t in tasks if t.result is None]:
+            parts += ["## Not done", "\n".join(left)]
+        return "\n\n".join(parts) + "\n"
+
+    async def _work(self, run: Run, queue: TaskQueue) -> str:
+        if results := [task.result for task in await queue.tasks() if task.result is not None]:
+            run.answer = results[-1]
+            await run.emit("resumed", run.name, f"Results from earlier work: {len(results)}.")
+        try:
+            while (answer := await queue.answer()) is None:
+                if (task := await self._next(run, queue)) is None:
+                    continue
+                run.answer = await self._execute(run, queue, task) if task.result is None else task.result
+                await self._review(run, queue, task, run.answer)
+        except (StepLimitError, GaveUp):
+            run.answer = await self._conclude(run, queue, met=False)
+            raise
+        await self._show_queue(run, queue)
+        return answer
+
+    async def _next(self, run: Run, queue: TaskQueue) -> Task | None:
+        """Claim a task, or wait a moment and return None while other processes hold them all."""
+        if all(task.status == "done" for task in await queue.tasks()) and await queue.answer() is None:
+            raise GaveUp("No task is left, and the objective is not met.")
+        if (task := await queue.take()) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+            return None
+        run.step()
+        await self._show_queue(run, queue)
+        await run.emit("task", run.name, f"{task.id}. {task.text}", id=task.id)
+        return task
+
+    async def _execute(self, run: Run, queue: TaskQueue, task: Task) -> str:
+        results = share(await self._relevant(queue, task), self._room)
+        config = self._agent.config
+        executor = run.role("executor", tools=config.tools, tool_choice=config.tool_choice)
+        executor.listen(self._prompt("execute", objective=run.goal, task=task.text, results=results))
+        try:
+            result = await executor.respond()
+        except StepLimitError:  # What its tools have found is still worth a result.
+            result = await executor.respond(tool_choice="none")
+        await queue.keep_result(task, result)
+        await run.emit("finding", run.name, result, id=task.id)
+        return result
+
+    async def _relevant(self, queue: TaskQueue, task: Task) -> list[str]:
+        """Return the earlier results that bear most on a task, the best last."""
+        scope = f"results/{queue.key}"
+        done = [
+            Record(str(t.id), _report(t), scope=scope) for t in await queue.tasks() if t.result is not None
+        ]
+        if not done:
+            return []
+        await self._store.add(done)  # All of them, so that none is missed after a crash.
+        found = await self._store.search(task.text, scope=scope, k=_RESULTS_RECALLED)
+        return [record.text for record in reversed(found)]
+
+    async def _review(self, run: Run, queue: TaskQueue, task: Task, result: str) -> None:
+        others = [other for other in await queue.tasks() if other.id != task.id]
+        waiting = [f"- {other.text}" for other in others if other.result is None]
+        prompt = self._prompt(
+            "review",
+            objective=run.goal,
+            task=task.text,
+            result=shorten(result, self._room // 3),
+            finished=share([f"- {_report(t)}" for t in others if t.result is not None], self._room // 2),
+            waiting=share(waiting, self._room // 4),
+            most=_MAX_NEW,
+        )
+        review = await run.ask("reviewer", prompt, _Review)
+        if review.met:
+            await queue.finish(task, answer=await self._conclude(run, queue, met=True))
+            return
+        new = await self._worth_adding(run, queue, review.tasks, min(_MAX_NEW, _MAX_WAITING - len(waiting)))
+        await queue.finish(task, new=new)
+        await self._prioritise(run, queue)
+
+    async def _worth_adding(
+        self, run: Run, queue: TaskQueue, proposed: Sequence[str], room: int
+    ) -> list[str]:
+        known = [task.text for task in await queue.tasks()]
+        new: list[str] = []
+        for text in filter(None, map(_one_line, proposed)):
+            if len(new) >= room:
+                await run.emit("dropped", run.name, f"{text} (there are enough tasks)")
+            elif twin := await self._twin(text, [*known, *new], scope=f"tasks/{queue.key}"):
+                await run.emit("dropped", run.name, f"{text} (repeats: {twin})")
+            else:
+                new.append(text)
+        return new
+
+    async def _twin(self, text: str, known: list[str], scope: str) -> str | None:
+        """Return the known task that a new one repeats."""
+        if same := [other for other in known if normalised(other) == normalised(text)]:
+            return same[0]
+        await self._store.add(Record(other, other, scope=scope) for other in known)
+        for near in await self._store.search(text, scope=scope, k=10):
+            # An embedding hardly tells "chapter 1" from "chapter 2".
+            same_numbers = re.findall(r"\d+", near.text) == re.findall(r"\d+", text)
+            if near.text in known and near.score >= self._duplicate_score and same_numbers:
+                return near.text
+        return None
+
+    async def _prioritise(self, run: Run, queue: TaskQueue) -> None:
+        waiting = [f"{task.id}. {task.text}" for task in await queue.tasks() if task.status == "waiting"]
+        if len(waiting) > 1:
+            prompt = self._prompt("prioritise", objective=run.goal, waiting=share(waiting, self._room))
+            with suppress(GaveUp):  # The order as it stands will do.
+                ranking = await run.ask("prioritiser", prompt, form(order=up_to(len(waiting), int)))
+                await queue.reorder(ranking.order)
+
+    async def _conclude(self, run: Run, queue: TaskQueue, *, met: bool) -> str:
+        results = share(
+            [_report(task) for task in await queue.tasks() if task.result is not None], self._room
+        )
+        answer: str = await run.ask(
+            "writer", self._prompt("answer", objective=run.goal, results=results, met=met)
+        )
+        return answer
+
+    async def _show_queue(self, run: Run, queue: TaskQueue) -> None:
+        tasks = await queue.tasks()
+        waiting = [f"{task.id}. {task.text}" for task in tasks if task.status == "waiting"]
+        listed = [{"id": task.id, "text": task.text, "status": task.status} for task in tasks]
+        await run.emit("queue", run.name, "\n".join(waiting), tasks=listed)
+
+
+def _report(task: Task) -> str:
+    return f"{task.text}\n{task.result}"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(mend(text).split())

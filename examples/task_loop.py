@@ -1,0 +1,26 @@
+"""A task loop that plans a picnic, and prints its results as Markdown."""
+
+import argparse
+
+from agency import Agent, Retrying
+from agency.cli import TerminalView, open_model, run_script, show
+from agency.systems import TaskLoop
+
+OBJECTIVE = "Plan a picnic for four people."
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="provider:model")
+    arguments = parser.parse_args()
+
+    agent = Agent("planner", client=Retrying(open_model(arguments.model)), max_tokens=300)
+    with TerminalView() as view:
+        # With path="picnic.db", a second run would carry on where this one stops.
+        loop = TaskLoop(agent, max_steps=2, context_chars=1200, on_event=view)
+        await loop.run(OBJECTIVE, first_task="List three foods that travel well.")
+    show(await loop.markdown(OBJECTIVE))
+
+
+if __name__ == "__main__":
+    run_script(main)
