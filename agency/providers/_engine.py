@@ -77,7 +77,8 @@ class Engine:
             self._check_takes_tools()
         elif request.output_schema is not None:
             # Left free to choose its whitespace, a small model writes it for ever.
-            compact = dict(request.output_schema) | {"x-guidance": {"whitespace_pattern": " ?"}}
+            spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            compact = dict(request.output_schema) | {"x-guidance": spacing}
             arguments |= {"grammar_type": "json_schema", "grammar": json.dumps(compact)}
         return arguments
 
