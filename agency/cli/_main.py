@@ -3,10 +3,10 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat, _react, _tasks
+from agency.cli import _chat, _program, _react, _tasks
 from agency.cli._script import run_script
 
-_COMMANDS = {"chat": _chat, "react": _react, "tasks": _tasks}
+_COMMANDS = {"chat": _chat, "react": _react, "tasks": _tasks, "program": _program}
 
 
 def main() -> None:

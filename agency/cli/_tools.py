@@ -5,7 +5,6 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from agency import Tool, ToolCall
-from agency._text import printable
 from agency.cli._prompt import read_answer
 from agency.cli._view import TerminalView, describe_call
 from agency.tools import Bash, Fetch, Files, Human, Python, Sandbox
@@ -45,8 +44,7 @@ def make_tools(arguments: argparse.Namespace, view: TerminalView) -> list[Tool]:
 
 def asker(view: TerminalView) -> Callable[[str], Awaitable[str]]:
     async def ask(question: str) -> str:
-        with view.paused():
-            print(printable(question), file=sys.stderr)
+        with view.paused():  # The view has just shown the question.
             return read_answer("> ")
 
     return ask

@@ -2,7 +2,28 @@
 
 from agency.systems._run import Outcome
 from agency.systems._task_queue import Task
+from agency.systems.programs import (
+    Interpreter,
+    Optimization,
+    Program,
+    ProgramError,
+    ProgramOutcome,
+    Programs,
+    optimize,
+)
 from agency.systems.react import ReAct
 from agency.systems.tasks import TaskLoop
 
-__all__ = ["Outcome", "ReAct", "Task", "TaskLoop"]
+__all__ = [
+    "Interpreter",
+    "Optimization",
+    "Outcome",
+    "Program",
+    "ProgramError",
+    "ProgramOutcome",
+    "Programs",
+    "ReAct",
+    "Task",
+    "TaskLoop",
+    "optimize",
+]

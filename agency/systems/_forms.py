@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-Name = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 40})]
-Brief = Annotated[str, pydantic.Field(json_schema_extra={"maxLength": 200})]
+Name = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1, "maxLength": 40})]
+Brief = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
 
 
 def form(**fields: Any) -> Any:
     """Return a model with these fields, which the model writes in this order."""
-    return pydantic.create_model("Answer", **fields)
+    closed = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False})
+    return pydantic.create_model("Answer", __config__=closed, **fields)
 
 
 def one_of(choices: Iterable[object]) -> Any:

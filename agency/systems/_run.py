@@ -11,6 +11,7 @@ from agency import (
     Client,
     Delta,
     Event,
+    Message,
     OutputError,
     Reply,
     Request,
@@ -52,6 +53,10 @@ class GaveUp(Exception):
     """The model cannot do what the system needs of it."""
 
     stop = "gave_up"
+
+
+class TooDeep(GaveUp):
+    stop = "depth_limit"
 
 
 class System:
@@ -130,10 +135,17 @@ class Run:
         return self.fork(f"{owner}/{role}", parent=owner, **options)
 
     async def ask(
-        self, role: str, prompt: str, output: object = None, *, owner: str | None = None, **overrides: Any
+        self,
+        role: str,
+        prompt: str,
+        output: object = None,
+        *,
+        owner: str | None = None,
+        examples: Sequence[Message] = (),
+        **overrides: Any,
     ) -> Any:
         """Put one prompt to a role, and return its text or a value of the `output` type."""
-        agent = self.role(role, owner)
+        agent = self.role(role, owner, messages=[*self._agent.messages, *examples])
         agent.listen(prompt)
         try:
             return await agent.respond(output=output, **overrides)

@@ -5,6 +5,7 @@ import re
 import zlib
 
 from agency import Agent
+from agency.systems import Interpreter, Program, Programs
 from agency.testing import ScriptedClient
 
 
@@ -44,3 +45,27 @@ def roles(outcome):
 
 def of_kind(outcome, kind):
     return [event.text for event in outcome.events if event.kind == kind]
+
+
+ENDS = '(start:Control {name:"Start"}), (end:Control {name:"End"})'
+
+
+def chain(*nodes, about=""):
+    """The text of a program that goes straight through these nodes."""
+    path = "".join(f"-[:NEXT]->(n{number}:{node})" for number, node in enumerate(nodes))
+    return f"// @desc: {about}\nCREATE {ENDS},\n(start){path}-[:NEXT]->(end)"
+
+
+def action(tool, literal=None, **properties):
+    """An Action node. With `literal`, it needs no model."""
+    if literal is not None:
+        text = literal if isinstance(literal, str) else json.dumps(literal)
+        properties |= {"prompt": text, "disable_inference": "true"}
+    written = ", ".join(f"{key}:{json.dumps(value)}" for key, value in ({"tool": tool} | properties).items())
+    return f"Action {{{written}}}"
+
+
+def interpreting(main, *steps, others=None, agent=None, **options):
+    made, client = scripted(*steps, **agent or {})
+    programs = [Program.parse(text, name) for name, text in ({"main": main} | (others or {})).items()]
+    return Interpreter(made, Programs(programs), **{"embedder": Words()} | options), client

@@ -1,0 +1,88 @@
+"""What outlasts a run: written programs and past actions. It also searches those, and documents."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from agency._database import Database
+from agency._text import digest, mend, passages
+from agency.systems.programs.library import Programs
+from agency.systems.programs.program import Program
+from agency.vectors import Embedder, Record, SQLiteStore
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS programs (name TEXT PRIMARY KEY, source TEXT NOT NULL, replaces TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS actions (number INTEGER PRIMARY KEY AUTOINCREMENT, text TEXT NOT NULL);
+"""
+_RESULTS = 3
+_LEAST_SCORE = 0.2
+
+
+class Memory:
+    """Texts are embedded only when a search needs them, so a program that never searches loads no model."""
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None, embedder: Embedder | None, given: Programs
+    ) -> None:
+        self._database = Database(path, "programs", 1, _SCHEMA)
+        self._store = SQLiteStore(path, embedder=embedder)
+        self._given = given
+        self._last_indexed = 0
+
+    async def temporary_copy(self) -> "Memory":
+        """Return a memory with the same programs and no past actions."""
+        copy = Memory(None, self._store.embedder, self._given)
+        for program in (await self.written()).values():
+            await copy.write(program)
+        return copy
+
+    async def written(self) -> dict[str, Program]:
+        """Return what runs wrote. If the user has since changed a file of the same name, theirs counts."""
+        rows = await self._database.execute("SELECT name, source, replaces FROM programs ORDER BY name")
+        return {
+            name: Program.parse(source, name)
+            for name, source, replaces in rows
+            if name not in self._given or replaces == self._version(name)
+        }
+
+    async def write(self, program: Program) -> None:
+        values = (program.name, program.source, self._version(program.name))
+        await self._database.execute("INSERT OR REPLACE INTO programs VALUES (?, ?, ?)", *values)
+
+    async def note_action(self, text: str) -> None:
+        await self._database.execute("INSERT INTO actions (text) VALUES (?)", mend(text))
+
+    async def find_actions(self, query: str) -> list[str]:
+        rows = await self._database.execute("SELECT * FROM actions WHERE number > ?", self._last_indexed)
+        await self._store.add(
+            Record(digest(piece), piece, scope="actions") for row in rows for piece in passages(row["text"])
+        )
+        self._last_indexed = max((row["number"] for row in rows), default=self._last_indexed)
+        return [record.text for record in await self._search("actions", query)]
+
+    async def find_programs(self, query: str, programs: Iterable[Program]) -> list[Record]:
+        await self._hold("programs", {p.name: p.description or p.source for p in programs})
+        return await self._search("programs", query)
+
+    async def find_passages(self, query: str, documents: Mapping[str, str]) -> list[dict[str, str]]:
+        pieces = {
+            f"{name}#{number}": piece
+            for name, text in documents.items()
+            for number, piece in enumerate(passages(text))
+        }
+        await self._hold("documents", pieces)
+        found = await self._search("documents", query)
+        return [{"filename": record.id.rpartition("#")[0], "text": record.text} for record in found]
+
+    async def _hold(self, scope: str, texts: Mapping[str, str]) -> None:
+        """Make a scope hold these texts and no others."""
+        records = [Record(id, text, scope=scope) for id, text in texts.items()]
+        gone = {record.id for record in await self._store.records(scope)} - {record.id for record in records}
+        await self._store.delete(gone, scope=scope)
+        await self._store.add(records)
+
+    async def _search(self, scope: str, query: str) -> list[Record]:
+        found = await self._store.search(query, scope=scope, k=_RESULTS) if query.strip() else []
+        return [record for record in found if record.score >= _LEAST_SCORE]
+
+    def _version(self, name: str) -> str:
+        return digest(self._given[name].source) if name in self._given else ""

@@ -1,0 +1,52 @@
+"""Where one run stands: its objective, trace, conversation and variables."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from agency.systems._run import Run
+from agency.systems.programs.program import Node, Program
+from agency.tools.tool import as_text
+
+_PLACEHOLDER = re.compile(r"\{\{\s*([^\s{}.]+)(?:\.(\w+))?\s*\}\}|\{([^\s{}]+)\}")
+
+
+@dataclass
+class State:
+    """`trace` is every step. `recent` is those that prompts may quote, which a program can clear."""
+
+    run: Run
+    objective: str
+    programs: dict[str, Program]
+    variables: dict[str, Any]
+    trace: list[str] = field(default_factory=list)
+    recent: list[str] = field(default_factory=list)
+    chat: list[dict[str, str]] = field(default_factory=list)
+    directory: str = "."
+    read_up_to: dict[str, int] = field(default_factory=dict)
+    to_call: Program | None = None
+
+    def record(self, *lines: str) -> None:
+        entry = "\n".join([f"--- Step {len(self.trace)} ---", *lines])
+        self.trace.append(entry)
+        self.recent.append(entry)
+
+    def say(self, role: str, message: str) -> None:
+        self.chat.append({"role": role, "message": message})
+
+    def fill(self, node: Node) -> tuple[str, dict[str, str]]:
+        """Return a node's prompt with its variables put in, and those of its inputs that it does not mention.
+
+        Other braces stay, since prompts hold code and JSON. A value is never searched for placeholders.
+        """
+        unmentioned = {name: as_text(self.variables.get(name, "")) for name in node.inputs}
+
+        def value(found: re.Match[str]) -> str:
+            name, key = found[1] or found[3], found[2]
+            if not (name in node.inputs or name == "language" or (found[1] and name in self.variables)):
+                return found[0]
+            unmentioned.pop(name, None)
+            held = self.variables.get(name, "")
+            return as_text(held.get(key, "") if key and isinstance(held, dict) else held)
+
+        return _PLACEHOLDER.sub(value, node.prompt), unmentioned

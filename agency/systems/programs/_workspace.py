@@ -1,0 +1,151 @@
+"""A folder that programs see as /home/user, and the few shell commands that work in it."""
+
+import logging
+import os
+import posixpath
+import shlex
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from agency import ToolError
+from agency.tools import Files
+
+logger = logging.getLogger(__name__)
+
+HOME = "/home/user"
+_COMMANDS = "cd, ls, mkdir, mv, pwd, rm, tree"
+
+
+class Workspace(Files):
+    def __init__(self, root: str | os.PathLike[str] | None) -> None:
+        if root is None:
+            root = tempfile.mkdtemp(prefix="agency-")
+            weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        super().__init__(root)
+
+    def refuse_inside(self, files: Iterable[str | os.PathLike[str]]) -> None:
+        for file in files:
+            if Path(file).expanduser().resolve().is_relative_to(self._root):
+                raise ValueError(f"A program could change {file}, which is in the workspace. Choose another.")
+
+    def temporary_copy(self) -> "Workspace":
+        copy = Workspace(None)
+        shutil.copytree(self._root, copy._root, symlinks=True, dirs_exist_ok=True)
+        return copy
+
+    def documents(self) -> dict[str, str]:
+        """Return the text of each file that is not hidden, by its path."""
+        texts = {}
+        for name in self._tree("."):
+            if not name.endswith("/"):
+                try:
+                    texts[name] = self.read(name)
+                except ToolError as error:
+                    logger.warning("A document cannot be searched: %s", error)
+        return texts
+
+    def shell(self, command: str, directory: str) -> tuple[str, str]:
+        """Run one command. Return what it printed, and the working directory after it."""
+        name, *words = _split(command)
+        flags = "".join(word for word in words if word.startswith("-"))
+        paths = [locate(word, directory) for word in words if not word.startswith("-")]
+        match name, paths:
+            case "pwd", []:
+                return _absolute(directory), directory
+            case "cd", [] | [_]:
+                directory = paths[0] if paths else "."
+                self.list(directory)
+                return _absolute(directory), directory
+            case "ls", _:
+                return "\n".join(map(self._entries, paths or [directory])), directory
+            case "tree", [] | [_]:
+                return "\n".join(self._tree(paths[0] if paths else directory)) or "No files.", directory
+            case "mkdir", [_, *_]:
+                for path in paths:
+                    with self._using(path) as folder:
+                        folder.mkdir(parents=True, exist_ok=True)
+            case "mv", [source, target]:
+                self._move(source, target)
+            case "rm", [_, *_]:
+                for path in paths:
+                    self._remove(path, folders="r" in flags.lower())
+            case _:
+                raise ToolError(
+                    f"Cannot run {command!r}. Use one of {_COMMANDS}, with the paths that it needs."
+                )
+        return "Done.", directory
+
+    def _entries(self, path: str) -> str:
+        with self._using(path) as target:
+            if target.is_file():
+                return target.name
+        return self.list(path)
+
+    def _tree(self, path: str) -> list[str]:
+        self.list(path)
+        names = []
+        with self._using(path) as top:
+            for parent, folders, files in os.walk(top):
+                folders[:] = [folder for folder in folders if not folder.startswith(".")]
+                prefix = Path(parent).relative_to(top)
+                names += [f"{(prefix / folder).as_posix()}/" for folder in folders]
+                names += [(prefix / file).as_posix() for file in files if not file.startswith(".")]
+        return sorted(names)
+
+    def _entry(self, path: str) -> Path:
+        """Return a file, folder or link itself, and never what a link leads to."""
+        if path == ".":
+            raise ToolError("The workspace itself cannot be moved or removed.")
+        parent, name = posixpath.split(path)
+        with self._using(parent) as folder:
+            if not os.path.lexists(folder / name):
+                raise ToolError(f"There is no {path}.")
+            return folder / name
+
+    def _move(self, source: str, target: str) -> None:
+        entry = self._entry(source)
+        with self._using(target) as place:
+            destination = place / entry.name if place.is_dir() else place
+            if os.path.lexists(destination):
+                raise ToolError(f"{destination.name} is already there. Remove it first.")
+            entry.rename(destination)
+
+    def _remove(self, path: str, *, folders: bool) -> None:
+        entry = self._entry(path)
+        with self._using(posixpath.dirname(path)):
+            if entry.is_symlink() or not entry.is_dir():
+                entry.unlink()
+            elif folders:
+                shutil.rmtree(entry)
+            else:
+                raise ToolError(f"{path} is a folder. Use rm -r.")
+
+
+def locate(path: str, directory: str) -> str:
+    """Turn a path as a program writes it into one that is relative to the workspace."""
+    path = path.strip()
+    if path == "~" or path.startswith("~/"):
+        path = HOME + path[1:]
+    absolute = posixpath.normpath(posixpath.join(HOME, directory, path))
+    if not f"{absolute}/".startswith(f"{HOME}/"):
+        raise ToolError(f"{path} is outside the workspace, which is {HOME}.")
+    return posixpath.relpath(absolute, HOME)
+
+
+def _absolute(directory: str) -> str:
+    return posixpath.normpath(posixpath.join(HOME, directory))
+
+
+def _split(command: str) -> list[str]:
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        words = list(lexer)
+    except ValueError as error:
+        raise ToolError(f"Cannot read the command: {error}.") from None
+    if not words or "\n" in command.strip() or any(not word.strip("();<>|&") for word in words):
+        raise ToolError(f"Give one command, with no pipes or redirection: {_COMMANDS}.")
+    return words

@@ -1,0 +1,266 @@
+"""Walking a program's graph, one prompt at a time."""
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from agency import Agent, Event, Tool, ToolError
+from agency._checks import check_count
+from agency._text import mend, share, shorten
+from agency.systems._forms import Brief, form, one_of
+from agency.systems._react_text import as_arguments
+from agency.systems._run import Outcome, System, TooDeep
+from agency.systems.programs._cypher import ProgramError
+from agency.systems.programs._examples import Optimization, fingerprint
+from agency.systems.programs._memory import Memory
+from agency.systems.programs._prompts import PROMPTS
+from agency.systems.programs._state import State
+from agency.systems.programs._tools import BUILT_IN, FREE_TEXT, Toolbox, simplified
+from agency.systems.programs._workspace import Workspace
+from agency.systems.programs.library import Programs, with_dependencies
+from agency.systems.programs.program import Node, Program
+from agency.tools import Human
+from agency.tools.tool import as_text, as_tools
+from agency.vectors import Embedder
+
+MAX_DEPTH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramOutcome(Outcome):
+    """An `Outcome`, and two records in HybridAGI's format.
+
+    Attributes:
+        chat_history: A dict of `role` ("User" or "AI") and `message` for each thing that was said.
+        trace: Every step, as text.
+    """
+
+    chat_history: Sequence[Mapping[str, str]]
+    trace: str
+
+
+class Interpreter(System):
+    """Runs graph programs. Its runs may overlap.
+
+    The answer is the last thing that `Speak` said; if nothing was, one more call writes it. Besides an
+    agent's events, it reports `step`, `decision`, `thought`, `say`, `question`, `reply`, `objective` and
+    `inference`.
+
+    Args:
+        agent: The agent to fork. Its tools and its `approve` apply.
+        programs: What `Programs.load` returned, or one `Program`.
+        tools: More functions or `Tool`s for actions to name. One may replace a built-in tool.
+        entrypoint: The program to start with, in place of `programs.entry`.
+        ask_user: A sync or async callable from a question to its answer. Without one, the model answers.
+        workspace: The folder that programs may read, search and change. The default is `path` with `.files`
+            added, or else a temporary one.
+        path: A SQLite file for written programs, past actions and their vectors.
+        embedder: For the searches. The default is `LocalEmbedder()`.
+        optimization: What `optimize` returned. Each node is shown its examples.
+        language: What `{language}` stands for.
+        history: How many of the latest steps a prompt quotes.
+        context_chars: About how much of them it may quote.
+        max_steps: The most nodes in one run. Calls and ends count.
+        on_event: A sync or async callable that gets each `Event`.
+        prompts: Jinja texts to replace any of `agency.systems.programs.PROMPTS`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        programs: Programs | Program,
+        *,
+        tools: Sequence[Tool | Callable[..., Any]] = (),
+        entrypoint: str | None = None,
+        ask_user: Callable[[str], str | Awaitable[str]] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        path: str | os.PathLike[str] | None = None,
+        embedder: Embedder | None = None,
+        optimization: Optimization | None = None,
+        language: str = "English",
+        history: int = 5,
+        context_chars: int = 16_000,
+        max_steps: int = 50,
+        on_event: Callable[[Event], object] | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
+        check_count("history", history)
+        check_count("context_chars", context_chars)
+        if isinstance(programs, Program):
+            programs = Programs([programs], entry=programs.name)
+        if not isinstance(programs, Programs):
+            raise TypeError(f"Interpreter takes Programs.load(path), not {type(programs).__name__}.")
+        self._programs = programs
+        self._entry = entrypoint or programs.entry
+        if self._entry not in programs:
+            raise ProgramError(
+                f"There is no program {self._entry!r} to start with, only: {', '.join(programs)}."
+            )
+        self._tools = {simplified(t.name): t for t in (*as_tools(self._agent.config.tools), *as_tools(tools))}
+        self._check(programs[self._entry], programs)
+        self._entries = {self._entry, "main"}
+        roots = [programs[name] for name in self._entries if name in programs]
+        self._protected = self._entries | {
+            p.name for root in roots for p in with_dependencies(root, programs)
+        }
+        self._human = Human(ask_user) if ask_user else None
+        if workspace is None and path is not None:
+            workspace = f"{os.fspath(path)}.files"
+        self._workspace = Workspace(workspace)
+        self._workspace.refuse_inside(filter(None, [path, *(program.path for program in programs.values())]))
+        self._memory = Memory(path, embedder, programs)
+        self._optimization = optimization
+        self._language = language
+        self._history = history
+        self._room = context_chars
+
+    async def run(self, objective: str) -> ProgramOutcome:
+        """Run the entry program towards an objective."""
+        run = self._start(objective)
+        written = {
+            name: p for name, p in (await self._memory.written()).items() if name not in self._protected
+        }
+        programs = {**self._programs, **written}
+        outputs = [node.output for program in programs.values() for node in program.nodes if node.output]
+        state = State(run, run.goal, programs, dict.fromkeys(outputs, "") | {"language": self._language})
+        state.say("User", run.goal)
+        outcome = await run.outcome(self._work(state))
+        return ProgramOutcome(**vars(outcome), chat_history=tuple(state.chat), trace="\n".join(state.trace))
+
+    async def _work(self, state: State) -> str:
+        run = state.run
+        await self._call(state, state.programs[self._entry], run.goal, depth=1)
+        if not run.answer:
+            steps = share(state.recent, self._room)
+            run.answer = await run.ask(
+                "writer", self._prompt("finish", objective=state.objective, steps=steps)
+            )
+            state.say("AI", run.answer)
+        return run.answer
+
+    async def _call(self, state: State, program: Program, purpose: str, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise TooDeep(f"Programs may call one another to a depth of {MAX_DEPTH}.")
+        state.record(f"Call Program: {program.name}", f"Program Purpose: {purpose}")
+        node = program._after(program._reachable[0])
+        while True:
+            state.run.step()
+            text = f"{program.name}: {node.purpose}"
+            await state.run.emit("step", state.run.name, text, program=program.name, node=node.id)
+            answer = None
+            if node.kind == "end":
+                state.record(f"End Program: {program.name}")
+                return
+            if node.kind == "decision":
+                answer = await self._decide(state, program, node)
+            elif node.kind == "action":
+                await self._act(state, program, node)
+            else:
+                state.to_call = state.programs[node.program]
+            if callee := state.to_call:  # Named by this node, or chosen by its CallProgram.
+                state.to_call = None
+                await self._call(state, callee, node.purpose, depth + 1)
+            node = program._after(node, answer)
+
+    async def _decide(self, state: State, program: Program, node: Node) -> str:
+        choices = [edge.label for edge in program._exits[node.id]]
+        answer, reason = choices[0], ""
+        if len(choices) > 1:
+            verdict = form(reason=Brief, answer=one_of(choices))
+            chosen = await self._infer(state, program, node, "decide", verdict, choices=choices)
+            answer, reason = chosen.answer, chosen.reason
+        question, _ = state.fill(node)
+        state.record(
+            f"Decision Purpose: {node.purpose}", f"Decision Question: {question}", f"Decision: {answer}"
+        )
+        await state.run.emit("decision", state.run.name, f"{question} {answer}", answer=answer, reason=reason)
+        return answer
+
+    async def _act(self, state: State, program: Program, node: Node) -> None:
+        method = None if simplified(node.tool) in self._tools else BUILT_IN[simplified(node.tool)]
+        try:
+            fields, value = await self._use(state, program, node, method)
+        except ToolError as error:  # A later decision can deal with it.
+            fields, value = {"error": str(error)}, f"Error: {error}"
+        if node.output:
+            state.variables[node.output] = value
+        shown = mend(json.dumps(fields, indent=2, ensure_ascii=False)) if fields else "None"
+        state.record(f"Action Purpose: {node.purpose}", f"Action: {shown}")
+        if fields and method != "search_actions":
+            await self._memory.note_action("\n".join([node.purpose, *map(as_text, fields.values())]))
+
+    async def _use(self, state: State, program: Program, node: Node, method: str | None) -> tuple[Any, Any]:
+        """Run a node's tool. Return the fields for the trace, and the value for a variable."""
+        toolbox = self._toolbox(state)
+        if method in FREE_TEXT:
+            text, _ = state.fill(node)
+            if not node.literal:
+                text = await self._infer(state, program, node, "write", wanted=FREE_TEXT[method])
+            fields = await getattr(toolbox, method)(text.strip())
+        else:
+            tool = toolbox.tool(method) if method else self._tools[simplified(node.tool)]
+            arguments = await self._arguments(state, program, node, tool)
+            fields = await state.run.use(state.run.name, tool, arguments)
+            if method is None:
+                result = shorten(as_text(fields), tool.max_chars)
+                return json.loads(arguments) | {"observation": result}, fields
+        return fields, next(iter(fields.values())) if fields and len(fields) == 1 else fields or ""
+
+    async def _arguments(self, state: State, program: Program, node: Node, tool: Tool) -> str:
+        if node.literal or not tool.schema.get("properties"):
+            return as_arguments(tool, state.fill(node)[0])
+        about = {"tool": tool.name, "description": tool.description}
+        return json.dumps(
+            await self._infer(state, program, node, "act", tool.schema, **about), ensure_ascii=False
+        )
+
+    async def _infer(
+        self, state: State, program: Program, node: Node, template: str, output: object = None, **data: Any
+    ) -> Any:
+        """Put a node's prompt to the model, after the node's examples."""
+        text, variables = state.fill(node)
+        prompt = self._prompt(
+            template,
+            objective=state.objective,
+            steps=share(state.recent[-self._history :], self._room),
+            variables={name: shorten(value, self._room) for name, value in variables.items()},
+            purpose=node.purpose,
+            prompt=text,
+            **data,
+        )
+        examples = self._optimization._examples(program, node) if self._optimization else []
+        role = "decider" if node.kind == "decision" else "actor"
+        value = await state.run.ask(role, prompt, output, examples=examples)
+        where = {"program": program.name, "node": node.id, "fingerprint": fingerprint(program, node)}
+        await state.run.emit("inference", state.run.name, prompt=prompt, reply=as_text(value), **where)
+        return value
+
+    async def _ask(self, state: State, question: str) -> str:
+        if self._human is not None:
+            return mend(str(await self._human.run(question)))
+        chat = share([f"{said['role']}: {said['message']}" for said in state.chat], self._room)
+        answer: str = await state.run.ask("user", self._prompt("user", chat=chat))
+        return answer
+
+    def _toolbox(self, state: State) -> Toolbox:
+        return Toolbox(
+            state=state,
+            memory=self._memory,
+            workspace=self._workspace,
+            page_chars=max(self._room // 8, 200),
+            entries=self._entries,
+            protected=self._protected,
+            check=self._check,
+            ask=partial(self._ask, state),
+        )
+
+    def _check(self, first: Program, programs: Mapping[str, Program]) -> None:
+        """Raise `ProgramError` if a run of this program could come to a tool or a program that is missing."""
+        for program in with_dependencies(first, programs):
+            for node in program._reachable:
+                if node.tool and simplified(node.tool) not in BUILT_IN | self._tools:
+                    raise program._error(node, f"There is no tool {node.tool!r}.")

@@ -1,0 +1,247 @@
+"""One program: what its nodes mean in each dialect, and the rules that its graph must keep."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from agency._text import mend, printable
+from agency.systems.programs._cypher import Declaration, Edge, ProgramError, read_graph
+
+MAX_CHARS = 256_000
+MAX_NODES = 1000
+
+_COMMON = {"id", "name", "purpose"}
+_INPUTS = {"inputs", "var_in"}
+_PROPERTIES = {
+    "control": _COMMON,
+    "action": _COMMON
+    | _INPUTS
+    | {"tool", "prompt", "params", "disable_inference", "ranked_inferences", "output", "var_out"},
+    "decision": _COMMON | _INPUTS | {"question"},
+    "program": _COMMON | {"program"},
+}
+_SHAPES = {"action": '["{}"]', "decision": '{{"{}"}}', "program": '[["{}"]]'}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """A step of a program, whichever dialect it was written in.
+
+    Attributes:
+        id: Its variable in the file.
+        kind: `"start"`, `"end"`, `"action"`, `"decision"` or `"program"`.
+        purpose: What the step is for.
+        line: Where it is declared.
+        tool: An action's tool.
+        prompt: An action's prompt, or a decision's question.
+        program: The program that it calls.
+        literal: Whether the prompt itself is the tool's input, with no model call.
+        inputs: The variables that it reads.
+        output: The variable that keeps an action's result.
+    """
+
+    id: str
+    kind: str
+    purpose: str
+    line: int
+    tool: str = ""
+    prompt: str = ""
+    program: str = ""
+    literal: bool = False
+    inputs: tuple[str, ...] = ()
+    output: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """A graph of steps. Make one with `parse` or `load`, which raise `ProgramError`.
+
+    Attributes:
+        name: What other programs call it by.
+        source: Its Cypher text.
+        description: Its `// @desc:` comment, or "".
+        nodes: Its nodes, as they were declared.
+        edges: Its edges, as they were written.
+        warnings: What is odd but harmless, such as a node that cannot be reached.
+        path: The file that it was loaded from.
+    """
+
+    name: str
+    source: str
+    description: str
+    nodes: tuple[Node, ...]
+    edges: tuple[Edge, ...]
+    warnings: tuple[str, ...] = ()
+    path: Path | None = None
+
+    @classmethod
+    def parse(cls, text: str, name: str = "main") -> Self:
+        """Read a program from a text of up to 256,000 characters and 1,000 nodes."""
+        return cls._read(text, name, None)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a UTF-8 file. The program is named after it."""
+        path = Path(path)
+        try:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                text = file.read(MAX_CHARS + 1)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise ProgramError("The file is not UTF-8 text. Save it as UTF-8.", str(path), line) from None
+        return cls._read(text, path.stem, path)
+
+    def mermaid(self) -> str:
+        """Return the graph as a Mermaid flowchart."""
+        ids = {node.id: f"n{number}" for number, node in enumerate(self.nodes)}
+        lines = ["flowchart TD"]
+        for node in self.nodes:
+            label = node.prompt if node.kind == "decision" else node.purpose
+            if (called := node.tool or node.program) and called != label:
+                label = f"{called}: {label}"
+            lines.append("    " + ids[node.id] + _SHAPES.get(node.kind, '(["{}"])').format(_escaped(label)))
+        for edge in self.edges:
+            is_answer = self._by_id[edge.source].kind == "decision"
+            arrow = f'-->|"{_escaped(edge.label)}"|' if is_answer else "-->"
+            lines.append(f"    {ids[edge.source]} {arrow} {ids[edge.target]}")
+        return "\n".join(lines) + "\n"
+
+    @classmethod
+    def _read(cls, text: str, name: str, path: Path | None) -> Self:
+        where = str(path or name)
+        try:
+            if len(text) > MAX_CHARS:
+                raise ProgramError(f"A program may have up to {MAX_CHARS:,} characters.")
+            source = re.sub(r"\r+\n?", "\n", mend(text)).removeprefix("\ufeff")
+            graph = read_graph(source)
+            declared = list(graph.declarations.values())
+            if len(declared) > MAX_NODES:
+                raise ProgramError(f"A program may have up to {MAX_NODES:,} nodes.", line=declared[-1].line)
+            program = cls(
+                name=unicodedata.normalize("NFC", name),
+                source=source,
+                description=graph.description,
+                nodes=tuple(map(_node, declared)),
+                edges=tuple(graph.edges),
+                path=path,
+            )
+            program._check()
+        except ProgramError as error:
+            raise ProgramError(error.cause, where, error.line) from None
+        notes = [(d.line, note) for d in declared for note in _ignored(d)]
+        reached = {node.id for node in program._reachable}
+        notes += [(n.line, f"({n.id}) cannot be reached.") for n in program.nodes if n.id not in reached]
+        return replace(program, warnings=tuple(f"{where}, line {n}: {note}" for n, note in sorted(notes)))
+
+    def _check(self) -> None:
+        for kind in ("start", "end"):
+            found = [node for node in self.nodes if node.kind == kind]
+            if len(found) != 1:
+                cause = f'A program needs one ({kind}:Control {{name:"{kind.title()}"}}), not {len(found)}.'
+                raise ProgramError(cause, line=found[1].line if found else 1)
+        for edge in self.edges:
+            if self._by_id[edge.target].kind == "start":
+                raise ProgramError("No arrow may lead into Start.", line=edge.line)
+            if self._by_id[edge.source].kind == "end":
+                raise ProgramError("No arrow may leave End.", line=edge.line)
+        for node in self._reachable:
+            if node.kind != "end":
+                _check_exits(node, self._exits[node.id])
+
+    def _error(self, node: Node, cause: str) -> ProgramError:
+        return ProgramError(cause, str(self.path or self.name), node.line)
+
+    def _after(self, node: Node, label: str | None = None) -> Node:
+        """Follow a decision's answer, or another node's only edge."""
+        return next(self._by_id[edge.target] for edge in self._exits[node.id] if label in (None, edge.label))
+
+    @cached_property
+    def _by_id(self) -> dict[str, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def _exits(self) -> dict[str, list[Edge]]:
+        exits: dict[str, list[Edge]] = {node.id: [] for node in self.nodes}
+        for edge in self.edges:
+            exits[edge.source].append(edge)
+        return exits
+
+    @cached_property
+    def _reachable(self) -> list[Node]:
+        """Start, then each node that a run can come to."""
+        found = [node.id for node in self.nodes if node.kind == "start"]
+        for id in found:
+            found += dict.fromkeys(edge.target for edge in self._exits[id] if edge.target not in found)
+        return [self._by_id[id] for id in found]
+
+
+def _check_exits(node: Node, exits: Sequence[Edge]) -> None:
+    if not exits:
+        raise ProgramError(f"No arrow leaves ({node.id}).", line=node.line)
+    labels: set[str] = set()
+    for edge in exits:
+        if node.kind != "decision" and (labels or edge.label.upper() != "NEXT"):
+            cause = f"({node.id}) is not a Decision, so exactly one arrow leaves it, labelled NEXT."
+            raise ProgramError(cause, line=edge.line)
+        if edge.label in labels:
+            raise ProgramError(f"Two arrows labelled {edge.label} leave ({node.id}).", line=edge.line)
+        labels.add(edge.label)
+
+
+def _node(declared: Declaration) -> Node:
+    kind, id, line = declared.label.lower(), declared.variable, declared.line
+
+    def text(*keys: str, needed: bool = False) -> str:
+        """Return the first of these properties that is set: the dialects name them differently."""
+        for key in keys:
+            if isinstance(value := declared.properties.get(key), list):
+                raise ProgramError(f"The {key} of ({id}) must be a text, not a list.", line=line)
+            if value and value.strip():
+                return str(value)
+        if needed:
+            raise ProgramError(f"({id}) needs a {keys[0]}.", line=line)
+        return ""
+
+    if kind not in _PROPERTIES:
+        raise ProgramError(f"{declared.label} is not Control, Action, Decision or Program.", line=line)
+    if kind == "control":
+        kind = (text("name", "id") or id).strip().lower()
+        if kind not in ("start", "end"):
+            raise ProgramError(f"The Control node ({id}) must be named Start or End.", line=line)
+        return Node(id=id, kind=kind, purpose=kind.title(), line=line)
+    node = Node(id=id, kind=kind, purpose=text("purpose", "name", "id") or id, line=line)
+    if kind == "program":
+        callee = text("program", "name", needed=True).strip().removeprefix("program:").removesuffix(".cypher")
+        return replace(node, program=unicodedata.normalize("NFC", callee.strip()))
+    inputs = declared.properties.get("inputs") or declared.properties.get("var_in") or []
+    node = replace(node, inputs=tuple(filter(None, inputs if isinstance(inputs, list) else [inputs])))
+    if kind == "decision":
+        return replace(node, prompt=text("question", "name", needed=True))
+    disabled = text("disable_inference").strip().lower()
+    if disabled not in ("", "true", "false"):
+        raise ProgramError(f"The disable_inference of ({id}) must be true or false.", line=line)
+    return replace(
+        node,
+        tool=text("tool", needed=True).strip(),
+        prompt=text("prompt", "params"),
+        literal=disabled == "true" or text("ranked_inferences") == "0",
+        output=text("output", "var_out").strip(),
+    )
+
+
+def _ignored(declared: Declaration) -> list[str]:
+    unknown = [key for key in declared.properties if key not in _PROPERTIES[declared.label.lower()]]
+    if declared.properties.get("ranked_inferences") not in (None, "0", "1"):
+        unknown.append("ranked_inferences")
+    return [f"The {key} of ({declared.variable}) is ignored." for key in dict.fromkeys(unknown)]
+
+
+def _escaped(text: str) -> str:
+    """Write a label so that Mermaid reads no syntax, Markdown or HTML in it."""
+    plain = " ".join(printable(text).split())
+    return re.sub(r"[^A-Za-z0-9 ,.?!'\x80-\U0010ffff]", lambda found: f"#{ord(found[0])};", plain)
