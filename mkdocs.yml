@@ -33,11 +33,15 @@ nav:
       - output.md
       - wrappers.md
       - memory.md
+      - vectors.md
       - production.md
       - testing.md
       - commands.md
   - Systems:
+      - systems.md
       - react.md
+      - tasks.md
+      - programs.md
   - Background:
       - performance.md
       - formats.md
@@ -48,6 +52,7 @@ nav:
       - api/providers.md
       - api/wrappers.md
       - api/memory.md
+      - api/vectors.md
       - api/tools.md
       - api/systems.md
       - api/testing.md

@@ -127,4 +127,4 @@ def write(results, docs):
         axes.margins(x=0.15)
         axes.set_xticks([])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(docs / "performance.png", dpi=110, metadata={"Software": None})
+    figure.savefig(docs / "pictures/performance.png", dpi=110, metadata={"Software": None})

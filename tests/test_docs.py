@@ -26,11 +26,16 @@ SCRIPTS = {
     ],
     "output.md": ['{"title": "Emma", "year": 1815}', '{"value": "positive"}'],
     "react.md": ["Action: sandbox\n2 ** 64", "Final Answer: 18446744073709551616", "Final Answer: 20"],
+    "tasks.md": ["Bread.", '{"lacking": "Nothing.", "met": true, "tasks": []}'],
+    "programs.md": ['{"reason": "Clear.", "answer": "YES"}', "Soup."] * 4,
 }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch, request):
+    if page.name in ("vectors.md", "microagents.md"):
+        request.getfixturevalue("real_embedder")
+
     async def run():
         names = {"__name__": "example"}
         for block in BLOCK.findall(page.read_text()):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from agency import Agent, Budget, BudgetError, Usage
+from agency import Agent, Budget, BudgetError, Message, Reply, Usage
 from agency.errors import FormatError
 from agency.systems import Interpreter, Optimization, Program, ProgramError, Programs, optimize
 from agency.testing import FakeServer
@@ -161,7 +161,8 @@ async def test_runs_may_overlap():
 
 def pupil(request):
     """Answers well only for a known topic, or after an example."""
-    return "good" if len(request.messages) > 1 or "cats" in request.messages[-1].text else "bad"
+    text = "good" if len(request.messages) > 1 or "cats" in request.messages[-1].text else "bad"
+    return Reply(Message("assistant", text), usage=Usage(input_tokens=3, output_tokens=1))
 
 
 def is_good(objective, outcome):
@@ -176,7 +177,7 @@ async def test_optimising_keeps_the_best_steps_for_each_node_and_measures_them(t
         interpreter, objectives, held_out=["owls", "cats 4"], metric=is_good, max_examples=2
     )
     assert (found.before, found.after, len(found.steps), len(client.requests)) == (0.5, 1.0, 6, 16)
-    assert found.usage != Usage()
+    assert found.usage == Usage(input_tokens=48, output_tokens=16)
     *examples, _ = client.requests[-1].messages
     assert [(m.role, m.text.splitlines()[0]) for m in examples] == [
         ("user", "Objective: cats 1"),

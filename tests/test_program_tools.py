@@ -30,9 +30,9 @@ def writing(name, content, tool="WriteFile"):
 
 def test_every_tool_of_the_original_is_known_by_each_of_its_names():
     names = """Predict Speak UpdateObjective AskUser DocumentSearch ProgramSearch PastActionSearch
-    DuckDuckGoSearch ReadFile WriteFile AppendFile InternalShell CallProgram ReadProgram WriteProgram ClearTrace
-    RevertTrace Shell VirtualShell WriteFiles AppendFiles ContentSearch InternetSearch CodeInterpreter
-    ChainOfThought GraphProgramSearch CallGraphProgram ReadGraphProgram AddGraphProgram"""
+    DuckDuckGoSearch ReadFile WriteFile AppendFile InternalShell CallProgram ReadProgram WriteProgram
+    ClearTrace RevertTrace Shell VirtualShell WriteFiles AppendFiles ContentSearch InternetSearch
+    CodeInterpreter ChainOfThought GraphProgramSearch CallGraphProgram ReadGraphProgram AddGraphProgram"""
     assert interpreting(chain(*map(action, names.split())))
 
 

@@ -11,6 +11,7 @@ from agency._text import printable, shorten
 _STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "stop": "bold"}
 _SILENT = ("message", "text", "reasoning", "inference")
 _LONGEST_TEXT = 1200
+_MOST_LINES = 16
 
 
 class TerminalView:
@@ -61,10 +62,17 @@ class TerminalView:
         elif event.kind == "stop":
             text = f"{event.data['stop']} {text}"
         indent = "  " * min(depth, 8)
-        body = printable(shorten(text.strip(), _LONGEST_TEXT)).replace("\n", f"\n{indent}    ")
+        body = f"\n{indent}    ".join(_lines(text))
         name = (f"{indent}{printable(event.agent)} ", "bold")
         line = Text.assemble(name, (f"{label}: ", _STYLES.get(label, "magenta")), body)
         self._console.print(line, soft_wrap=True)
+
+
+def _lines(text: str) -> list[str]:
+    lines = printable(shorten(text.strip(), _LONGEST_TEXT)).split("\n")
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[: _MOST_LINES - 4], f"[... {len(lines) - _MOST_LINES + 1} lines cut ...]", *lines[-3:]]
 
 
 def describe_call(name: str, arguments: str) -> str:

@@ -1,0 +1,62 @@
+"""The systems' commands and examples, on the real local model."""
+
+import re
+
+import pytest
+
+from support.helpers import ROOT, run_python
+
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("model_folder", "real_embedder")]
+
+# The command, with a line on standard error for each call.
+WATCHED = """
+import sys
+from agency.cli import main
+from agency.providers import Local
+
+complete = Local.complete
+
+async def watched(self, request):
+    reply = await complete(self, request)
+    spaces = len(reply.message.text) - len(reply.message.text.rstrip())
+    print(f"\\ncall {reply.usage.input_tokens} {spaces if request.output_schema else 0}", file=sys.stderr)
+    return reply
+
+Local.complete = watched
+main()
+"""
+
+
+def command(*arguments, cwd):
+    result = run_python("-c", WATCHED, *arguments, "--temperature", "0", cwd=cwd)
+    calls = [tuple(map(int, call)) for call in re.findall(r"^call (\d+) (\d+)$", result.stderr, re.MULTILINE)]
+    assert 0 < max(tokens for tokens, _ in calls) < 1000
+    assert max(spaces for _, spaces in calls) < 10, "The model was let pad its JSON without end."
+    [stop] = re.findall(r"^\S+ stop: (\w+)", result.stderr, re.MULTILINE)
+    assert result.returncode == (0 if stop == "done" else 3), result.stderr
+    return stop, result
+
+
+def test_the_task_loop(tmp_path):
+    flags = ["--max-steps", "2", "--max-tokens", "250", "--export", "out.md"]
+    stop, result = command("tasks", "Plan a picnic.", *flags, cwd=tmp_path)
+    done = result.stderr.count("tasks finding: ")
+    assert done == 2 if stop == "step_limit" else done in (1, 2)
+    assert (tmp_path / "out.md").read_text().count("\n## 1. ") == 1
+
+
+def test_a_graph_program(tmp_path):
+    flags = ["--max-steps", "8", "--trace", "trace.txt"]
+    stop, _ = command(
+        "program", "run", ROOT / "examples/programs", "What should I cook?", *flags, cwd=tmp_path
+    )
+    trace = (tmp_path / "trace.txt").read_text()
+    assert re.search(r"^Decision: (YES|NO)$", trace, re.MULTILINE)
+    assert trace.endswith("End Program: main\n") == (stop == "done")
+
+
+@pytest.mark.parametrize(("example", "shown"), [("task_loop.py", "## 1. List"), ("clarify.py", "Decision: ")])
+def test_the_examples(example, shown, tmp_path):
+    result = run_python(ROOT / "examples" / example, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert shown in result.stdout
