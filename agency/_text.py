@@ -1,6 +1,7 @@
 """Making text safe to encode and to show, and cutting it to size."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,6 +19,15 @@ def mend(text: str) -> str:
 def printable(text: str) -> str:
     """Remove the control characters that a terminal would obey. Newlines and tabs stay."""
     return _CONTROL.sub("", mend(text))
+
+
+def one_line(text: str) -> str:
+    return " ".join(mend(text).split())
+
+
+def normalised(text: str) -> str:
+    """Return what stays the same when a phrase is only spaced, capitalised or ended differently."""
+    return one_line(unicodedata.normalize("NFKC", text).casefold()).strip(" .!。")
 
 
 def shorten(text: str, limit: int) -> str:

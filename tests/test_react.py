@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from agency import Agent, AuthError, BudgetError, BufferMemory, SummarizerMemory, Tool, Usage
 from agency.systems import ReAct
-from agency.systems._react_text import as_arguments, parse_step
+from agency.systems._react_text import parse_step
+from agency.systems._tool_text import as_arguments
 from agency.testing import FakeServer, Fault, ScriptedClient
 
 from support.helpers import provider, run_python, said, texts
@@ -254,11 +255,11 @@ def test_in_a_terminal_model_text_stays_text_and_follow_ups_are_taken(server, tm
         f"Thought: {hostile}\nAction: human\n{hostile}", f"Final Answer: {hostile}", "Final Answer: second"
     )
     with terminal(*command(server, "--tools", "human", "q"), cwd=tmp_path) as session:
-        session.expect("\n> ")
+        session.expect("> ")
         session.type("typed\n")
         session.expect("question> ")
         session.type("more\n")
         session.expect("second")
-    assert session.screen.count("[bold red]x[/] [/oops] :smile: ]0;owned2J") == 4
+    assert session.screen.count("[bold red]x[/] [/oops] :smile: ]0;owned2J") == 3
     assert not any(code in session.screen for code in ("\x1b]", "\x07", "\x9b"))
     assert "Observation: typed" in str(server.requests[1].body)

@@ -3,10 +3,17 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat, _program, _react, _tasks
+from agency.cli import _chat, _micro, _program, _react, _society, _tasks
 from agency.cli._script import run_script
 
-_COMMANDS = {"chat": _chat, "react": _react, "tasks": _tasks, "program": _program}
+_COMMANDS = {
+    "chat": _chat,
+    "react": _react,
+    "tasks": _tasks,
+    "program": _program,
+    "society": _society,
+    "micro": _micro,
+}
 
 
 def main() -> None:

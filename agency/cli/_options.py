@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from agency import Agent, Budget, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
@@ -29,7 +30,7 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_system_arguments(parser: argparse.ArgumentParser, *, max_steps: int, steps: str) -> None:
-    """Add the flags of a system that searches, and those of its agent."""
+    """Add the flags of a system, and those of its agent."""
     parser.add_argument(
         "--max-steps",
         type=int,
@@ -37,19 +38,33 @@ def add_system_arguments(parser: argparse.ArgumentParser, *, max_steps: int, ste
         metavar="N",
         help=f"the most {steps} (default: {max_steps})",
     )
-    parser.add_argument("--embedder", help="provider:model (default: $AGENCY_EMBEDDER, else a local model)")
     add_agent_arguments(parser)
 
 
-def add_database_argument(parser: argparse.ArgumentParser, name: str) -> None:
-    default = f".agency/{name}.db"
-    parser.add_argument("--db", default=default, metavar="FILE", help=f"what is kept (default: {default})")
+def add_store_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument("--db", metavar="FILE", help=f"what is kept (default: {default_database(name)})")
+    add_embedder_argument(parser)
 
 
-def make_agent(name: str, arguments: argparse.Namespace, **options: Unpack[Options]) -> Agent:
+def add_embedder_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--embedder", help="provider:model (default: $AGENCY_EMBEDDER, else a local model)")
+
+
+def default_database(name: str) -> str:
+    return f".agency/{name}.db"
+
+
+def make_agent(
+    name: str,
+    arguments: argparse.Namespace,
+    connection: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Agent:
+    """Return the agent that the flags describe. `connection` is more arguments for its provider."""
     if arguments.memory is not None:
         options["memory"] = TokenBufferMemory(arguments.memory)
-    provider = open_model(arguments.model, **({"base_url": arguments.base_url} if arguments.base_url else {}))
+    server = {"base_url": arguments.base_url} if arguments.base_url else {}
+    provider = open_model(arguments.model, **{**(connection or {}), **server})
     client: Client = provider if arguments.budget is None else Budget(provider, usd=arguments.budget)
     client = Retrying(client, attempts=3, deadline=120)
     if arguments.cache:

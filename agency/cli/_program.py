@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from agency.cli._options import (
-    add_database_argument,
+    add_store_arguments,
     add_system_arguments,
+    default_database,
     make_agent,
     make_embedder,
     report,
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     runs.add_argument("--language", default="English", help="what {language} stands for")
     runs.add_argument("--optimization", metavar="FILE", help="examples that optimize() saved")
     runs.add_argument("--trace", type=Path, metavar="FILE", help="write the trace here")
-    add_database_argument(runs, "programs")
+    add_store_arguments(runs, "programs")
     add_tool_arguments(runs, "")
     add_system_arguments(runs, max_steps=50, steps="nodes in a run")
     actions.add_parser("check", help="load programs, and say what is wrong").add_argument("path", help=_PATH)
@@ -88,7 +89,7 @@ async def _run(programs: Programs, arguments: argparse.Namespace) -> int:
         entrypoint=arguments.entry,
         ask_user=None if simulated else asker(view),
         workspace=arguments.workspace,
-        path=arguments.db,
+        path=arguments.db or default_database("programs"),
         embedder=make_embedder(arguments),
         optimization=Optimization.load(arguments.optimization) if arguments.optimization else None,
         language=arguments.language,

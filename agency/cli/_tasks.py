@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from agency.cli._options import (
-    add_database_argument,
+    add_store_arguments,
     add_system_arguments,
+    default_database,
     make_agent,
     make_embedder,
     report,
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--llama-model-path", metavar="FILE", help="a GGUF model (default: $LLAMA_MODEL_PATH)"
     )
     parser.add_argument("--export", type=Path, metavar="FILE", help="write the results as Markdown")
-    add_database_argument(parser, "tasks")
+    add_store_arguments(parser, "tasks")
     add_tool_arguments(parser, "")
     add_system_arguments(parser, max_steps=10, steps="tasks in this run")
 
@@ -53,7 +54,7 @@ async def run(arguments: argparse.Namespace) -> int:
     )
     loop = TaskLoop(
         agent,
-        path=arguments.db,
+        path=arguments.db or default_database("tasks"),
         name=arguments.table_name or setting("TABLE_NAME", "RESULTS_STORE_NAME") or "tasks",
         embedder=make_embedder(arguments),
         max_steps=arguments.max_steps,

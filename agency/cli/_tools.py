@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from agency import Tool, ToolCall
 from agency.cli._prompt import read_answer
@@ -24,6 +25,20 @@ def add_tool_arguments(parser: argparse.ArgumentParser, default: str) -> None:
         "--workspace", default="workspace", metavar="FOLDER", help="where the files tool works"
     )
     parser.add_argument("--yes", action="store_true", help="run python and bash commands without asking")
+
+
+def add_code_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of a system whose agents write code."""
+    parser.add_argument("--allow-web", action="store_true", help="let agents read public web pages")
+    parser.add_argument("--real-machine", action="store_true", help="run their code outside the sandbox")
+    parser.add_argument("--yes", action="store_true", help="run it there without asking")
+
+
+def code_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "code_tool": Python() if arguments.real_machine else None,
+        "fetch": Fetch() if arguments.allow_web else None,
+    }
 
 
 def make_tools(arguments: argparse.Namespace, view: TerminalView) -> list[Tool]:

@@ -2,6 +2,7 @@
 
 from agency.systems._run import Outcome
 from agency.systems._task_queue import Task
+from agency.systems.microagents import Microagent, Microagents
 from agency.systems.programs import (
     Interpreter,
     Optimization,
@@ -12,17 +13,22 @@ from agency.systems.programs import (
     optimize,
 )
 from agency.systems.react import ReAct
+from agency.systems.society import Person, Society
 from agency.systems.tasks import TaskLoop
 
 __all__ = [
     "Interpreter",
+    "Microagent",
+    "Microagents",
     "Optimization",
     "Outcome",
+    "Person",
     "Program",
     "ProgramError",
     "ProgramOutcome",
     "Programs",
     "ReAct",
+    "Society",
     "Task",
     "TaskLoop",
     "optimize",

@@ -1,19 +1,15 @@
 """ReAct's text protocol: entries that each start a line with a tag and run to the next one."""
 
-import json
 import re
-import textwrap
-from contextlib import suppress
 from dataclasses import dataclass
 
-from agency import ToolSpec
+from agency.systems._tool_text import FENCED, unfenced
 
 _TAG = re.compile(
     r"(?:\*\*)?(Question|Thought|Assumption|Action Input|Action|Observation|Final Answer|Answer)"
     r"(?: \d+)?(?:\*\*:|:\*\*|:)[ \t]*",
     re.IGNORECASE,
 )
-_FENCED = re.compile(r"\s*```(?:[\w+-]*[ \t]*\n)?(.*?)\n?[ \t]*```(?:\s*|[ \t]*\n.*)", re.DOTALL)
 _NAME_AND_REST = re.compile(r"[\s`*\"']*([\w.-]*\w)[`*\"'.]*[ \t]*:?[ \t]*(.*)", re.DOTALL)
 _BRACKETED = re.compile(r"\[(.*)\]\s*|\((.*)\)\s*")  # search[Paris], or search(Paris)
 
@@ -38,7 +34,7 @@ class _Entry:
 
 def parse_step(text: str) -> Step:
     text = text.replace("\r\n", "\n")
-    if text.lstrip().startswith("```") and text.count("```") == 2 and (fenced := _FENCED.fullmatch(text)):
+    if text.lstrip().startswith("```") and text.count("```") == 2 and (fenced := FENCED.fullmatch(text)):
         text = fenced[1]  # The whole reply is in a fence.
     entries = _entries(text)
     thoughts: list[str] = []
@@ -59,7 +55,7 @@ def parse_step(text: str) -> Step:
             if following and following[0].tag == "action input":
                 given = following.pop(0).body
             end = following[0].start if following else len(text)
-            return Step(text[:end].rstrip(), thought, named[1], _unwrap(given))
+            return Step(text[:end].rstrip(), thought, named[1], unfenced(given))
         if entry.tag != "question":
             thoughts.append(entry.body.strip())
     return Step(text.rstrip(), "\n".join(thoughts).strip())
@@ -80,46 +76,3 @@ def _entries(text: str) -> list[_Entry]:
         fenced ^= line.count("```") % 2 == 1
         start += len(line) + 1
     return entries
-
-
-def _unwrap(given: str) -> str:
-    if fenced := _FENCED.fullmatch(given):
-        given = fenced[1]
-    return textwrap.dedent(given).strip("\n").rstrip()
-
-
-def _is_json(text: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        json.loads(text)
-        return True
-    return False
-
-
-def sole_parameter(tool: ToolSpec) -> str | None:
-    """The parameter that plain text stands for, if the tool needs no other."""
-    names = tool.schema.get("required") or list(tool.schema.get("properties", ()))
-    return str(names[0]) if len(names) == 1 else None
-
-
-def describe_input(tool: ToolSpec) -> str:
-    properties = tool.schema.get("properties", {})
-    if not properties:
-        return "nothing"
-    if len(properties) == 1 and (name := sole_parameter(tool)) and properties[name].get("type") == "string":
-        return f"the {name}, as plain text"
-    return f"a JSON object that fits {json.dumps(tool.schema, ensure_ascii=False, separators=(',', ':'))}"
-
-
-def as_arguments(tool: ToolSpec, given: str) -> str:
-    """Turn an action's input into the JSON of the tool's arguments."""
-    properties = tool.schema.get("properties", {})
-    name = sole_parameter(tool)
-    value = json.loads(given) if _is_json(given) else given
-    if isinstance(value, dict) and (name is None or name in value):
-        return given
-    if name is None:
-        return given if properties and given else "{}"
-    wants_text = properties.get(name, {}).get("type") == "string"
-    return json.dumps(
-        {name: given if wants_text and not isinstance(value, str) else value}, ensure_ascii=False
-    )

@@ -1,9 +1,7 @@
 """One objective's tasks, in a database that several processes may work on."""
 
 import os
-import re
 import sqlite3
-import unicodedata
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from agency._database import Database
-from agency._text import digest, mend
+from agency._text import digest, mend, normalised
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS objectives (
@@ -45,11 +43,6 @@ class Task:
 
 def open_database(path: str | os.PathLike[str] | None) -> Database:
     return Database(path, "tasks", 1, _SCHEMA)
-
-
-def normalised(text: str) -> str:
-    """Return what stays the same when a task is only spaced, capitalised or ended differently."""
-    return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" .!。")
 
 
 class TaskQueue:

@@ -8,8 +8,9 @@ from typing import Any
 
 from agency import Agent, Delta, Event, Message, OutputError, Reply, Request, StepLimitError, Tool, ToolCall
 from agency.systems._forms import Brief, form, one_of
-from agency.systems._react_text import Step, as_arguments, describe_input, parse_step
+from agency.systems._react_text import Step, parse_step
 from agency.systems._run import GaveUp, Outcome, Run, System
+from agency.systems._tool_text import as_arguments, describe_input
 
 _TOOLS = """\
 {% for tool in tools %}

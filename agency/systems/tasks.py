@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from agency import Agent, Event, StepLimitError
 from agency._checks import check_count, check_number
-from agency._text import mend, share, shorten
+from agency._text import mend, normalised, one_line, share, shorten
 from agency.systems._forms import Brief, form, up_to
 from agency.systems._run import GaveUp, Outcome, Run, System
-from agency.systems._task_queue import Task, TaskQueue, normalised, open_database
+from agency.systems._task_queue import Task, TaskQueue, open_database
 from agency.vectors import Embedder, Record, SQLiteStore
 
 PROMPTS = {
@@ -129,9 +129,9 @@ class TaskLoop(System):
         """Return an objective's answer, results and remaining tasks as a Markdown document."""
         queue = TaskQueue(self._database, self._name, objective)
         tasks, answer = await queue.tasks(), await queue.answer()
-        parts = [f"# {_one_line(objective)}", "The objective is not yet met." if answer is None else answer]
-        parts += [f"## {t.id}. {_one_line(t.text)}\n\n{t.result}" for t in tasks if t.result is not None]
-        if left := [f"- {t.id}. {_one_line(t.text)}" for t in tasks if t.result is None]:
+        parts = [f"# {one_line(objective)}", "The objective is not yet met." if answer is None else answer]
+        parts += [f"## {t.id}. {one_line(t.text)}\n\n{t.result}" for t in tasks if t.result is not None]
+        if left := [f"- {t.id}. {one_line(t.text)}" for t in tasks if t.result is None]:
             parts += ["## Not done", "\n".join(left)]
         return "\n\n".join(parts) + "\n"
 
@@ -213,7 +213,7 @@ class TaskLoop(System):
     ) -> list[str]:
         known = [task.text for task in await queue.tasks()]
         new: list[str] = []
-        for text in filter(None, map(_one_line, proposed)):
+        for text in filter(None, map(one_line, proposed)):
             if len(new) >= room:
                 await run.emit("dropped", run.name, f"{text} (there are enough tasks)")
             elif twin := await self._twin(text, [*known, *new], scope=f"tasks/{queue.key}"):
@@ -260,7 +260,3 @@ class TaskLoop(System):
 
 def _report(task: Task) -> str:
     return f"{task.text}\n{task.result}"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(mend(text).split())

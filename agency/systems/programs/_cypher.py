@@ -173,5 +173,5 @@ def _explain(error: UnexpectedInput) -> ProgramError:
     words = sorted(
         _IN_WORDS.get(name) or f"'{_parser().get_terminal(name).pattern.value}'" for name in expected
     )
-    shown = f"'{' '.join(found[:40].split())}'" if found else "the end of the text"
+    shown = repr(" ".join(found[:40].split())) if found else "the end of the text"
     return ProgramError(f"Expected {' or '.join(words)}, but found {shown}.", line=line)

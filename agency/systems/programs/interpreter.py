@@ -11,8 +11,8 @@ from agency import Agent, Event, Tool, ToolError
 from agency._checks import check_count
 from agency._text import mend, share, shorten
 from agency.systems._forms import Brief, form, one_of
-from agency.systems._react_text import as_arguments
 from agency.systems._run import Outcome, System, TooDeep
+from agency.systems._tool_text import as_arguments
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._examples import Optimization, fingerprint
 from agency.systems.programs._memory import Memory

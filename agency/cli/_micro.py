@@ -1,0 +1,119 @@
+"""Have agents written for a request, and reuse them later. In a terminal, it takes follow-ups."""
+
+import argparse
+import os
+from dataclasses import asdict
+from typing import Any
+
+from agency.cli._converse import converse
+from agency.cli._options import (
+    add_store_arguments,
+    add_system_arguments,
+    default_database,
+    make_agent,
+    make_embedder,
+    setting,
+    sized_for,
+)
+from agency.cli._script import show
+from agency.cli._tools import add_code_arguments, approver, code_options
+from agency.cli._view import TerminalView
+from agency.providers import connect_embedder
+from agency.systems import Microagent, Microagents
+from agency.systems.microagents._roster import PRIME, Roster
+
+_ADA_REUSE_SCORE = 0.93  # This model puts even unrelated texts above 0.7.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("request", nargs="*", help="the request (default: what is piped in)")
+    stored = parser.add_mutually_exclusive_group()
+    stored.add_argument("--list", action="store_true", help="list the stored agents")
+    stored.add_argument("--show", metavar="ID", help="show one agent's prompt and statistics")
+    stored.add_argument("--delete", metavar="ID", help="delete one agent, and all that it created")
+    add_store_arguments(parser, "microagents")
+    add_code_arguments(parser)
+    add_system_arguments(parser, max_steps=60, steps="actions of all agents for one request")
+
+
+async def run(arguments: argparse.Namespace) -> int:
+    path = arguments.db or database()
+    if arguments.list or arguments.show or arguments.delete:
+        if arguments.request:
+            raise ValueError("--list, --show and --delete take no request.")
+        return await _manage(Roster(path), arguments)
+
+    connection: dict[str, Any] = {}
+    if not arguments.model and not setting("AGENCY_MODEL") and (model := setting("OPENAI_MODEL")):
+        provider, connection = original_provider()
+        arguments.model = f"{provider}:{model}"
+    embedder = make_embedder(arguments)
+    if embedder is None and (model := setting("OPENAI_EMBEDDING")):
+        provider, more = original_provider()
+        embedder = connect_embedder(f"{provider}:{model}", **more)
+    tuning: dict[str, Any] = {}
+    if embedder is not None and "ada-002" in embedder.model:
+        tuning["reuse_score"] = _ADA_REUSE_SCORE
+
+    view = TerminalView()
+    agent = make_agent("prime", arguments, connection, approve=approver(arguments, view))
+    microagents = Microagents(
+        agent,
+        path=path,
+        embedder=embedder,
+        max_steps=arguments.max_steps,
+        on_event=view,
+        **tuning,
+        **code_options(arguments),
+        **sized_for(agent),
+    )
+    return await converse(microagents.run, " ".join(arguments.request), "request> ", view)
+
+
+def database() -> str:
+    return setting("MICROAGENTS_DB_FILENAME") or default_database("microagents")
+
+
+def original_provider() -> tuple[str, dict[str, Any]]:
+    """Return the provider that the original's variables name, and its arguments."""
+    if not setting("AZURE_OPENAI_ENDPOINT"):
+        # As variables and not arguments, so that the rule for where a key may go still holds.
+        for name, alias in (("OPENAI_API_KEY", "OPENAI_KEY"), ("OPENAI_BASE_URL", "OPENAI_API_BASE")):
+            if value := setting(name, alias):
+                os.environ[name] = value
+        return "openai", {}
+    connection = {"api_version": setting("AZURE_OPENAI_API_VERSION")}
+    asked = (setting("AZURE_OPENAI_USE_AAD") or "").lower() in ("true", "1", "yes")
+    implied = setting("AZURE_CLIENT_ID") and not setting("AZURE_OPENAI_API_KEY")
+    if (asked or implied) and not setting("AZURE_OPENAI_AD_TOKEN"):
+        connection["credential"] = "default"
+    return "azure", connection
+
+
+async def _manage(roster: Roster, arguments: argparse.Namespace) -> int:
+    await roster.add_starters()
+    agents = await roster.all()
+    if arguments.list:
+        _list(agents, PRIME, "")
+        return 0
+    wanted = arguments.show or arguments.delete
+    agent = next((agent for agent in agents if agent.id == wanted), None)
+    if agent is None:
+        raise ValueError(f"There is no agent {wanted!r}. --list shows their ids.")
+    if arguments.delete:
+        await roster.delete(agent.id)
+        show(f"Agents deleted: {len(agents) - len(await roster.all())}\n")
+    else:
+        fields = asdict(agent) | {"demoted": agent.demoted}
+        prompt = fields.pop("prompt")
+        show("".join(f"{name}: {value}\n" for name, value in fields.items()) + f"\n{prompt}\n")
+    return 0
+
+
+def _list(agents: list[Microagent], parent: str, indent: str) -> None:
+    for agent in agents:
+        if agent.parent == parent:
+            notes = [f"uses: {agent.uses}", f"failures: {agent.failures}"]
+            notes += ["demoted"] * agent.demoted + ["needs --allow-web"] * agent.needs_web
+            show(f"{agent.id:<10} {indent}{agent.purpose} ({', '.join(notes)})\n")
+            _list(agents, agent.id, f"{indent}  ")

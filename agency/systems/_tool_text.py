@@ -1,0 +1,57 @@
+"""Tools for a model that writes their input as one text."""
+
+import json
+import re
+import textwrap
+from contextlib import suppress
+
+from agency import ToolSpec
+
+FENCED = re.compile(r"\s*```(?:[\w+-]*[ \t]*\n)?(.*?)\n?[ \t]*```(?:\s*|[ \t]*\n.*)", re.DOTALL)
+
+
+def unfenced(given: str) -> str:
+    if fenced := FENCED.fullmatch(given):
+        given = fenced[1]
+    return textwrap.dedent(given).strip("\n").rstrip()
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+def sole_parameter(tool: ToolSpec) -> str | None:
+    """The parameter that plain text stands for, if the tool needs no other."""
+    names = tool.schema.get("required") or list(tool.schema.get("properties", ()))
+    return str(names[0]) if len(names) == 1 else None
+
+
+def describe_input(tool: ToolSpec) -> str:
+    properties = tool.schema.get("properties", {})
+    if not properties:
+        return "nothing"
+    if len(properties) == 1 and (name := sole_parameter(tool)) and properties[name].get("type") == "string":
+        return f"the {name}, as plain text"
+    return f"a JSON object that fits {json.dumps(tool.schema, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def describe(tool: ToolSpec) -> str:
+    return f"{tool.name}: {tool.description} Its input is {describe_input(tool)}."
+
+
+def as_arguments(tool: ToolSpec, given: str) -> str:
+    """Turn an action's input into the JSON of the tool's arguments."""
+    properties = tool.schema.get("properties", {})
+    name = sole_parameter(tool)
+    value = json.loads(given) if _is_json(given) else given
+    if isinstance(value, dict) and (name is None or name in value):
+        return given
+    if name is None:
+        return given if properties and given else "{}"
+    wants_text = properties.get(name, {}).get("type") == "string"
+    return json.dumps(
+        {name: given if wants_text and not isinstance(value, str) else value}, ensure_ascii=False
+    )

@@ -1,0 +1,48 @@
+"""One agent's work on one request."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from agency.systems._run import Run
+from agency.systems.microagents._roster import Microagent, Roster
+
+
+@dataclass
+class Attempt:
+    """An agent at work.
+
+    Attributes:
+        roster: Holds the agents that it has created. A candidate has one of its own, in memory, so that
+            they are only kept if it is.
+        caller: The attempt that delegated to it. The prime agent's has none.
+        transcript: Each action with its result, and at last the answer.
+        helped: Whether an agent that it delegated to has passed the judge.
+    """
+
+    run: Run
+    agent: Microagent
+    request: str
+    roster: Roster
+    caller: "Attempt | None" = None
+    transcript: list[str] = field(default_factory=list)
+    tool_calls: int = 0
+    used_web: bool = False
+    helped: bool = False
+    answer: str = ""
+    criticism: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.run.name if self.caller is None else f"{self.agent.purpose} [{self.agent.id}]"
+
+    @property
+    def chain(self) -> list[Microagent]:
+        """The agents at work, from the one that the prime agent called to this one."""
+        return [] if self.caller is None else [*self.caller.chain, self.agent]
+
+    async def ask(self, role: str, prompt: str, output: object = None, **overrides: Any) -> Any:
+        return await self.run.ask(role, prompt, output, owner=self.name, **overrides)
+
+    async def emit(self, kind: str, text: str = "", **data: Any) -> None:
+        parent = None if self.caller is None else self.caller.name
+        await self.run.emit(kind, self.name, text, parent=parent, **data)

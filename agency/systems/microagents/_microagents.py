@@ -1,0 +1,240 @@
+"""Delegating by purpose: reuse an agent, or race three new ones and keep the first that passes."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from agency import Agent, Event, StepLimitError, Tool
+from agency._checks import check_count, check_number
+from agency._loops import cancel_and_wait
+from agency._text import normalised, share
+from agency.systems._forms import Brief, form, one_of
+from agency.systems._run import GaveUp, Outcome, System
+from agency.systems._tool_text import describe
+from agency.systems._toolkit import toolkit
+from agency.systems.microagents._attempt import Attempt
+from agency.systems.microagents._mover import Mover
+from agency.systems.microagents._prompts import PROMPTS
+from agency.systems.microagents._roster import PRIME, Microagent, Roster
+from agency.vectors import Embedder, Record, SQLiteStore
+
+_CANDIDATES = 3
+_PASS_MARK = 4
+_REMEMBERED = 20
+
+_Verdict = form(criticism=Brief, score=one_of(range(1, 6)))
+
+
+class Microagents(System):
+    """A prime agent that answers by delegating to agents that are written for a purpose, judged and kept.
+
+    Later runs on the same object are follow-ups. It has `"gave_up"` if no agent passed the judge. Besides an
+    agent's events, it reports `delegate`, `reused`, `candidate`, `written`, `answer`, `verdict`, `evolved`,
+    `kept`, `cancelled`, `failed` and `demoted`.
+
+    Args:
+        agent: The agent to fork. The microagents may use its tools, and its `approve` applies.
+        path: A SQLite file for the agents.
+        embedder: Compares purposes. The default is `LocalEmbedder()`.
+        code_tool: Runs the code that agents write. The default is a `Sandbox`. `Python()` is the host.
+        fetch: A `Fetch`, to let agents and the default sandbox read the web.
+        starters: Whether to add the starter agents. One that was deleted does not come back.
+        reuse_score: An agent is reused if the cosine between its purpose and the wanted one reaches this.
+        max_depth: The most levels of agents below the prime one.
+        max_moves: The most actions of one agent for one request. The last is its answer.
+        max_evolutions: How often a candidate may rewrite its prompt.
+        context_chars: About how much of a transcript a prompt may quote.
+        max_steps: The most actions in one run, of all agents together.
+        on_event: A sync or async callable that gets each `Event`.
+        prompts: Jinja texts to replace any of `agency.systems.microagents.PROMPTS`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        embedder: Embedder | None = None,
+        code_tool: Tool | None = None,
+        fetch: Tool | None = None,
+        starters: bool = True,
+        reuse_score: float = 0.8,
+        max_depth: int = 3,
+        max_moves: int = 6,
+        max_evolutions: int = 2,
+        context_chars: int = 16_000,
+        max_steps: int = 60,
+        on_event: Callable[[Event], object] | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
+        check_number("reuse_score", reuse_score)
+        check_count("max_depth", max_depth)
+        check_count("max_moves", max_moves, least=2)
+        check_count("max_evolutions", max_evolutions, least=0)
+        check_count("context_chars", context_chars)
+        _, self._tools = toolkit(self._agent, code_tool, fetch)
+        if taken := self._tools.keys() & {"delegate", "answer"}:
+            raise ValueError(f"A microagent has an action named {taken.pop()!r}, so no tool can be.")
+        self._web = fetch is not None
+        self._starters = starters
+        self._reuse_score = reuse_score
+        self._max_evolutions = max_evolutions
+        self._room = context_chars
+        self._roster = Roster(path)
+        self._purposes = SQLiteStore(path, embedder=embedder)
+        self._conversation: deque[str] = deque(maxlen=_REMEMBERED)
+        self._mover = Mover(
+            prompt=self._prompt,
+            delegate=self._delegate,
+            tools=self._tools,
+            fetch=fetch,
+            conversation=self._conversation,
+            max_depth=max_depth,
+            max_moves=max_moves,
+            room=context_chars,
+        )
+
+    async def run(self, request: str) -> Outcome:
+        """Give the prime agent a request."""
+        run = self._start(request)
+        if self._starters:
+            await self._roster.add_starters()
+        prime = Microagent(id=PRIME, purpose=PRIME, prompt=self._prompt("prime"))
+        outcome = await run.outcome(self._lead(Attempt(run, prime, run.goal, self._roster)))
+        self._conversation += [f"User: {run.goal}", f"You: {outcome.answer}"]
+        return outcome
+
+    async def agents(self) -> Sequence[Microagent]:
+        """Return the stored agents, oldest first."""
+        if self._starters:
+            await self._roster.add_starters()
+        return await self._roster.all()
+
+    async def delete(self, id: str) -> None:
+        """Remove an agent, and all that it created."""
+        await self._roster.delete(id)
+
+    async def _lead(self, prime: Attempt) -> str:
+        await self._mover.work(prime)
+        if not prime.helped:
+            prime.run.answer = prime.answer
+            raise GaveUp("No agent passed the judge.")
+        return prime.answer
+
+    async def _delegate(self, caller: Attempt, purpose: str, request: str) -> str:
+        if not purpose or normalised(purpose) in (normalised(agent.purpose) for agent in caller.chain):
+            return "Error: Name a purpose that differs from your own, and from those of your callers."
+        await caller.emit("delegate", f"{purpose}: {request}")
+        try:
+            if agent := await self._find(caller, purpose):
+                answer = await self._reuse(Attempt(caller.run, agent, request, caller.roster, caller))
+            else:
+                answer = await self._race(caller, purpose, request)
+        except GaveUp as failure:
+            return f"Error: {failure}"
+        caller.helped = True
+        if caller.caller is None:
+            caller.run.answer = answer
+        return f"Result: {answer}"
+
+    async def _find(self, caller: Attempt, purpose: str) -> Microagent | None:
+        """Return the caller's own child whose purpose is nearest, if that is near enough."""
+        usable = await caller.roster.working_for(caller.agent.id, web=self._web)
+        children = {normalised(child.purpose): child for child in reversed(usable)}
+        if not children or normalised(purpose) in children:
+            return children.get(normalised(purpose))
+        scope = f"purposes/{normalised(caller.agent.purpose)}"
+        await self._purposes.add(Record(key, child.purpose, scope=scope) for key, child in children.items())
+        known = await self._purposes.records(scope)  # Those of deleted and demoted agents too.
+        for near in await self._purposes.search(purpose, scope=scope, k=len(known)):
+            if near.id in children and near.score >= self._reuse_score:
+                return children[near.id]
+        return None
+
+    async def _reuse(self, attempt: Attempt) -> str:
+        await attempt.emit("reused", prompt=attempt.agent.prompt)
+        passed = await self._passes(attempt)
+        id, calls = attempt.agent.id, attempt.tool_calls
+        if await attempt.roster.record(id, attempt.request, passed=passed, calls=calls):
+            await attempt.emit("demoted", "It keeps failing, so it will not be used again.")
+        if not passed:
+            raise GaveUp(f"The agent failed. {attempt.criticism}")
+        return attempt.answer
+
+    async def _race(self, caller: Attempt, purpose: str, request: str) -> str:
+        blanks = [Microagent(id=os.urandom(4).hex(), purpose=purpose, prompt="") for _ in range(_CANDIDATES)]
+        entries = [Attempt(caller.run, blank, request, Roster(), caller) for blank in blanks]
+        tasks = [asyncio.create_task(self._compete(entry, n)) for n, entry in enumerate(entries)]
+        try:
+            winner = await _first_to_pass(tasks)
+        finally:
+            await cancel_and_wait(*tasks)
+        descendants = await winner.roster.all()
+        kept = replace(
+            winner.agent,
+            parent=caller.agent.id,
+            needs_web=winner.used_web or any(agent.needs_web for agent in descendants),
+            uses=1,
+            tool_calls=winner.tool_calls,
+            last_input=request,
+        )
+        await caller.roster.add([kept, *descendants])
+        await winner.emit("kept", id=kept.id)
+        for entry, task in zip(entries, tasks, strict=True):
+            if task.cancelled():
+                await entry.emit("cancelled")
+        return winner.answer
+
+    async def _compete(self, attempt: Attempt, number: int) -> Attempt:
+        """Write a candidate, and improve it until it passes. Return the attempt that did."""
+        await attempt.emit("candidate", f"number {number + 1}")
+        about = {"purpose": attempt.agent.purpose, "request": attempt.request}
+        tools = [describe(tool) for tool in self._tools.values()]
+        brief = self._prompt("create", **about, tools=tools, number=number)
+        for evolutions in range(self._max_evolutions + 1):
+            if attempt.run.steps_left <= 0:
+                raise StepLimitError("No step is left to try a new prompt with.")
+            prompt = await attempt.ask("writer", brief, sample=number)
+            agent = replace(attempt.agent, prompt=prompt.strip(), evolutions=evolutions)
+            attempt = Attempt(attempt.run, agent, attempt.request, attempt.roster, attempt.caller)
+            await attempt.emit("evolved" if evolutions else "written", agent.prompt, prompt=agent.prompt)
+            if await self._passes(attempt):
+                return attempt
+            brief = self._prompt(
+                "evolve",
+                **about,
+                prompt=agent.prompt,
+                transcript=share(attempt.transcript, self._room // 2),
+                criticism=attempt.criticism,
+            )
+        await attempt.emit("failed", attempt.criticism)
+        raise GaveUp(f"No new agent passed the judge. {attempt.criticism}")
+
+    async def _passes(self, attempt: Attempt) -> bool:
+        """Run an agent, and judge what it really did."""
+        try:
+            await self._mover.work(attempt)
+            transcript = share(attempt.transcript, self._room)
+            prompt = self._prompt(
+                "judge", purpose=attempt.agent.purpose, request=attempt.request, transcript=transcript
+            )
+            verdict = await attempt.ask("judge", prompt, _Verdict)
+            score, attempt.criticism = verdict.score, verdict.criticism
+        except GaveUp as error:
+            score, attempt.criticism = 1, str(error)
+        await attempt.emit("verdict", f"{score}/5. {attempt.criticism}", score=score)
+        return bool(score >= _PASS_MARK)
+
+
+async def _first_to_pass(tasks: Sequence[asyncio.Task[Attempt]]) -> Attempt:
+    """When the steps run out, a candidate that is already before the judge may still win."""
+    failures: list[Exception] = []
+    for finished in asyncio.as_completed(tasks):
+        try:
+            return await finished
+        except (GaveUp, StepLimitError) as failure:
+            failures.append(failure)
+    raise next((failure for failure in failures if isinstance(failure, StepLimitError)), failures[-1])

@@ -1,0 +1,81 @@
+"""One agent's loop: run a tool, delegate, or answer."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from agency import Tool, ToolError
+from agency._text import one_line, share, shorten
+from agency.systems._forms import Name, form, one_of
+from agency.systems._tool_text import as_arguments, describe, unfenced
+from agency.systems.microagents._attempt import Attempt
+from agency.tools.tool import as_text
+
+_AGENTS_SHOWN = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mover:
+    prompt: Callable[..., str]
+    delegate: Callable[[Attempt, str, str], Awaitable[str]]
+    tools: Mapping[str, Tool]
+    fetch: Tool | None
+    conversation: Sequence[str]
+    max_depth: int
+    max_moves: int
+    room: int
+
+    async def work(self, attempt: Attempt) -> None:
+        """Let an agent act until it answers."""
+        for number in range(1, self.max_moves + 1):
+            move = await self._choose_move(attempt, number)
+            if move.action == "answer":
+                attempt.answer = move.input
+                attempt.transcript.append(f"Answered: {move.input}")
+                await attempt.emit("answer", move.input)
+                return
+            if move.action == "delegate":
+                result = await self.delegate(attempt, one_line(move.purpose), move.input)
+                attempt.transcript.append(f"Delegated to {move.purpose}: {move.input}\n{result}")
+            else:
+                result = await self._use(attempt, self.tools[move.action], unfenced(move.input))
+                attempt.transcript.append(f"Ran {move.action}: {move.input}\n{result}")
+
+    async def _choose_move(self, attempt: Attempt, number: int) -> Any:
+        attempt.run.step()
+        is_prime = attempt.caller is None
+        if number == self.max_moves:
+            actions = ["answer"]
+        elif is_prime:
+            actions = ["delegate"] if number == 1 else ["delegate", "answer"]
+        elif len(attempt.chain) < self.max_depth:
+            actions = [*self.tools, "delegate", "answer"]
+        else:
+            actions = [*self.tools, "answer"]
+        children = await attempt.roster.working_for(attempt.agent.id, web=self.fetch is not None)
+        prompt = self.prompt(
+            "move",
+            prompt=attempt.agent.prompt,
+            today=date.today().strftime("%A, %Y-%m-%d"),
+            conversation=share(list(self.conversation), self.room // 4) if is_prime else [],
+            request=attempt.request,
+            transcript=share(attempt.transcript, self.room // 2),
+            actions=actions,
+            tools=[describe(tool) for name, tool in self.tools.items() if name in actions],
+            agents=[child.purpose for child in children][:_AGENTS_SHOWN],
+        )
+        purpose = (
+            {"purpose": Name if actions == ["delegate"] else (Name, "")} if "delegate" in actions else {}
+        )
+        return await attempt.ask("actor", prompt, form(action=one_of(actions), **purpose, input=str))
+
+    async def _use(self, attempt: Attempt, tool: Tool, text: str) -> str:
+        attempt.tool_calls += 1
+        if self.fetch is not None and (tool is self.fetch or f"{self.fetch.name}(" in text):
+            attempt.used_web = True
+        try:
+            result = await attempt.run.use(attempt.name, tool, as_arguments(tool, text))
+        except ToolError as error:
+            return f"Error: {error}"
+        return f"Result: {shorten(as_text(result), tool.max_chars)}"

@@ -1,0 +1,74 @@
+"""What the model is asked by the microagents."""
+
+PROMPTS = {
+    "prime": """\
+You answer the user by delegating. Split the request into parts, give each to an agent, and answer from what \
+they report.""",
+    "move": """\
+{{ prompt }}
+
+Today is {{ today }}.
+{% if conversation %}
+
+The conversation so far:
+{{ conversation | join("\\n") }}
+{% endif %}
+
+Request: {{ request }}
+{% if transcript %}
+
+What you have done:
+{{ transcript | join("\\n") }}
+{% endif %}
+
+Choose your next action, and write its input.
+{% for tool in tools %}
+- {{ tool }}
+{% endfor %}
+{% if "delegate" in actions %}
+- delegate: Hand a part to an agent. Its purpose names a general skill in a few words, and the input is the \
+whole question.
+{% if agents %}
+  These purposes have an agent already: {{ agents | join("; ") }}
+{% endif %}
+{% endif %}
+{% if "answer" in actions %}
+- answer: Finish. The input is your answer.
+{% endif %}""",
+    "create": """\
+Write the instructions for an agent whose purpose is: {{ purpose }}
+It will get many requests, such as: {{ request }}
+
+Its tools:
+{% for tool in tools %}
+- {{ tool }}
+{% endfor %}
+
+{% if number == 0 %}
+Take the most direct way, and include a few lines of sample code.
+{% elif number == 1 %}
+Take a careful way, which checks the input first and the result afterwards.
+{% else %}
+Take a way that differs from the obvious one, in small steps.
+{% endif %}
+Write about 50 words, for any such request. The agent has no API keys. Reply with only the instructions.""",
+    "evolve": """\
+An agent's purpose is: {{ purpose }}
+Its instructions:
+{{ prompt }}
+
+It failed at this request: {{ request }}
+What it did:
+{{ transcript | join("\\n") }}
+The criticism: {{ criticism }}
+
+Write better instructions, of about 50 words, for any such request. Reply with only the instructions.""",
+    "judge": """\
+An agent's purpose is: {{ purpose }}
+It was asked: {{ request }}
+What it did:
+{{ transcript | join("\\n") }}
+
+Criticise its work briefly. Then score it from 1 (wrong, invented, or resting on code that failed) to 5 \
+(correct, and borne out by what it did).""",
+}

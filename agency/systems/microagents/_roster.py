@@ -1,0 +1,114 @@
+"""The agents that have been kept, and how they have done."""
+
+import os
+import sqlite3
+import tomllib
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, replace
+from importlib.resources import files
+
+from agency._database import Database
+
+PRIME = "prime"
+
+_FAILURES_TO_DEMOTE = 3
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS microagents (
+    id TEXT PRIMARY KEY, parent TEXT NOT NULL, purpose TEXT NOT NULL, prompt TEXT NOT NULL,
+    needs_web INTEGER NOT NULL, evolutions INTEGER NOT NULL, uses INTEGER NOT NULL, failures INTEGER NOT NULL,
+    failures_in_a_row INTEGER NOT NULL, tool_calls INTEGER NOT NULL, last_input TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS starters_added (id TEXT PRIMARY KEY);
+"""
+_INSERT = "INSERT INTO microagents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_RECORD = """
+UPDATE microagents SET uses = uses + 1, failures = failures + NOT :passed, tool_calls = tool_calls + :calls,
+    failures_in_a_row = CASE WHEN :passed THEN 0 ELSE failures_in_a_row + 1 END, last_input = :request
+WHERE id = :id
+"""
+_DELETE = """
+WITH RECURSIVE family(id) AS (
+    VALUES (?) UNION SELECT microagents.id FROM microagents JOIN family ON parent = family.id
+) DELETE FROM microagents WHERE id IN family
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Microagent:
+    """An agent that passed the judge, or a starter.
+
+    Attributes:
+        id: Names it for good.
+        parent: The id of the agent that created it, or `"prime"`.
+        purpose: The skill that it is found by.
+        prompt: Its instructions.
+        needs_web: Whether it is left out of runs that have no `fetch`.
+        evolutions: How often its prompt was rewritten before it passed.
+        uses: The requests that it has been judged on.
+        failures: Those that it failed.
+        failures_in_a_row: Those since it last passed.
+        tool_calls: The code and other tools that it has run.
+        last_input: Its latest request.
+    """
+
+    id: str
+    parent: str = PRIME
+    purpose: str
+    prompt: str
+    needs_web: bool = False
+    evolutions: int = 0
+    uses: int = 0
+    failures: int = 0
+    failures_in_a_row: int = 0
+    tool_calls: int = 0
+    last_input: str = ""
+
+    @property
+    def demoted(self) -> bool:
+        """Whether it failed three times in a row, and so is no longer used."""
+        return self.failures_in_a_row >= _FAILURES_TO_DEMOTE
+
+
+class Roster:
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._database = Database(path, "microagents", 1, _SCHEMA)
+
+    async def all(self) -> list[Microagent]:
+        return _agents(await self._database.execute("SELECT * FROM microagents ORDER BY rowid"))
+
+    async def working_for(self, parent: str, *, web: bool) -> list[Microagent]:
+        """Return an agent's children that can be used, the most used first."""
+        query = "SELECT * FROM microagents WHERE parent = ? AND needs_web <= ? ORDER BY uses DESC, rowid"
+        children = _agents(await self._database.execute(query, parent, web))
+        return [child for child in children if not child.demoted]
+
+    async def add(self, agents: Iterable[Microagent]) -> None:
+        await self._database.write(lambda connection: connection.executemany(_INSERT, map(astuple, agents)))
+
+    async def add_starters(self) -> None:
+        """Add each starter that this database has never had."""
+        starters = tomllib.loads(files(__package__).joinpath("starters.toml").read_text(encoding="utf-8"))
+
+        def add(connection: sqlite3.Connection) -> None:
+            for id, fields in starters.items():
+                if connection.execute("INSERT OR IGNORE INTO starters_added VALUES (?)", (id,)).rowcount:
+                    connection.execute(_INSERT, astuple(Microagent(id=id, **fields)))
+
+        await self._database.write(add)
+
+    async def record(self, id: str, request: str, *, passed: bool, calls: int) -> bool:
+        """Count one use, and return whether the agent is now demoted."""
+
+        def record(connection: sqlite3.Connection) -> bool:
+            connection.execute(_RECORD, {"id": id, "request": request, "passed": passed, "calls": calls})
+            rows = connection.execute("SELECT * FROM microagents WHERE id = ?", (id,))
+            return any(agent.demoted for agent in _agents(rows))
+
+        return await self._database.write(record)
+
+    async def delete(self, id: str) -> None:
+        await self._database.execute(_DELETE, id)
+
+
+def _agents(rows: Iterable[sqlite3.Row]) -> list[Microagent]:
+    return [replace(Microagent(**row), needs_web=bool(row["needs_web"])) for row in rows]

@@ -1,0 +1,101 @@
+"""What a person may do, the form of each action, and the three that involve nobody else's work."""
+
+import ast
+import json
+from typing import Any
+
+from agency import Tool, ToolError
+from agency._text import normalised, one_line, shorten
+from agency.systems._forms import Brief, Name, form, one_of, up_to
+from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
+from agency.systems.society._people import USER, BuiltTool, Job, Person
+from agency.tools.tool import as_name, as_text
+
+_TAKES_A_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+
+
+class Setback(Exception):
+    """A plan cannot go on, and another is needed."""
+
+
+class Actions:
+    def __init__(self, leader: Person, code_tool: Tool, *, max_people: int, max_depth: int) -> None:
+        self.people = [leader]
+        self._code_tool = code_tool
+        self._max_people = max_people
+        self._max_depth = max_depth
+
+    def possible(self, job: Job) -> list[str]:
+        """Return the actions that a plan may hold. It may talk to somebody that it first invites."""
+        may_go_deeper = len(job.waiting) < self._max_depth
+        may_invite = may_go_deeper and len(self.people) < self._max_people
+        allowed = {
+            "invite": may_invite,
+            "talk": may_invite or (may_go_deeper and bool(job.free_friends)),
+            "build": self._code_tool.name in job.person.tools,
+            "use": bool(job.person.tools),
+        }
+        return [action for action in allowed if allowed[action]]
+
+    def form(self, job: Job, action: str) -> Any:
+        """Return the type that the executor fills in."""
+        tools = job.person.tools
+        if action == "invite":
+            if len(self.people) >= self._max_people:
+                raise Setback(f"There are {self._max_people} people, so no more can be invited.")
+            handed = {"tools": up_to(len(tools), one_of(tools))} if tools else {}
+            return form(name=Name, persona=Brief, **handed)
+        if action == "talk":
+            if not job.free_friends:
+                raise Setback("There is nobody to talk to. Invite somebody first.")
+            return form(to=one_of(job.free_friends), message=str)
+        if action == "build":
+            return form(name=Name, description=Brief, code=str)
+        return form(tool=one_of(tools), input=str)
+
+    def key(self, job: Job, action: str, fields: dict[str, Any]) -> str:
+        """Return what is equal when two actions are the same."""
+        if action == "invite":
+            return f"invite {normalised(fields['name'])}"
+        code = getattr(job.person.tools.get(fields.get("tool", "")), "code", "")  # It may have been rebuilt.
+        return json.dumps([action, code, *(value.strip() for value in fields.values())])
+
+    async def invite(self, job: Job, name: str, persona: str, tools: list[str] | None = None) -> str:
+        name = one_line(name.replace("/", " "))  # A slash marks a role.
+        taken = ["", "user", USER, *(person.name for person in self.people)]
+        if normalised(name) in map(normalised, taken):
+            raise Setback(f"The name {name!r} is not free.")
+        handed = {tool: job.person.tools[tool] for tool in tools or ()}
+        guest = Person(name=name, persona=persona, friends=[job.person], tools=handed)
+        self.people.append(guest)
+        job.person.friends.append(guest)
+        await job.run.emit("joined", name, persona, parent=job.person.name, tools=list(handed))
+        return f"You invited {name}."
+
+    async def build(self, job: Job, name: str, description: str, code: str) -> str:
+        name, code = as_name(name.strip()) or "tool", unfenced(code)
+        if isinstance(job.person.tools.get(name), Tool):  # One that was built may be built anew.
+            raise Setback(f"You already have a tool named {name}.")
+        try:
+            statements = ast.parse(code).body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise Setback(f"The code of {name} is not Python: {error}") from None
+        if not any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in statements):
+            raise Setback(f"The code of {name} does not define run(text).")
+        built = BuiltTool(name=name, description=description, schema=_TAKES_A_TEXT, code=code)
+        job.person.tools[name] = built
+        await job.emit("built", f"{name}\n{code}", name=name)
+        return f"You built {name}."
+
+    async def use(self, job: Job, tool: str, input: str) -> str:
+        chosen = job.person.tools[tool]
+        if isinstance(chosen, BuiltTool):  # As a call of the code tool, so that `approve` sees all that runs.
+            code = f"{chosen.code}\nprint(run({input!r}))"
+            chosen, arguments = self._code_tool, json.dumps({sole_parameter(self._code_tool): code})
+        else:
+            arguments = as_arguments(chosen, unfenced(input))
+        try:
+            result = await job.run.use(job.person.name, chosen, arguments)
+        except ToolError as error:
+            raise Setback(f"Using {tool} on {input!r} failed: {error}") from None
+        return f"You used {tool} on {input!r}, and got: {shorten(as_text(result), chosen.max_chars)}"

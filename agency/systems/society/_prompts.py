@@ -1,0 +1,78 @@
+"""What the model is asked in a society."""
+
+_SITUATION = """\
+You are {{ name }}. {{ persona }}
+{% if friends %}
+
+Your friends:
+{{ friends | join("\\n") }}
+{% endif %}
+{% if tools %}
+
+Your tools:
+{{ tools | join("\\n") }}
+{% endif %}
+{% if memory %}
+
+You remember:
+{{ memory | join("\\n") }}
+{% endif %}
+
+{{ sender }} says: {{ message }}
+{% if finished %}
+
+Already done for this message, and not to be repeated:
+{{ finished | join("\\n") }}
+{% endif %}
+{% if setbacks %}
+
+What went wrong:
+{{ setbacks | join("\\n") }}
+{% endif %}
+
+"""
+
+PROMPTS = {
+    "leader": "You lead a team, and bring in specialists when the work calls for them.",
+    "plan": _SITUATION
+    + """\
+Plan the steps to take before you reply, up to {{ most }}. Plan none if you can reply now. The actions are:
+{% if "invite" in actions %}
+invite: bring in a new person, with a persona and some of your tools.
+{% endif %}
+{% if "talk" in actions %}
+talk: send a friend a message, and wait for the answer.
+{% endif %}
+{% if "build" in actions %}
+build: write a new tool in Python.
+{% endif %}
+{% if "use" in actions %}
+use: run one of your tools.
+{% endif %}""",
+    "optimize": _SITUATION
+    + """\
+Your plan:
+{{ plan }}
+
+Would this plan let you reply well, with no wasted step? Give your opinion, and approve it if so.""",
+    "execute": _SITUATION
+    + """\
+Your next step is to {{ action }}: {{ goal }}
+{% if action == "invite" %}
+Give the person's name and persona. Hand over only the tools that they need.
+{% elif action == "talk" %}
+Choose the friend, and write the message. They know nothing that you do not tell them.
+{% elif action == "build" %}
+Give the tool's name, a description of it and its input, and its code. The code defines run(text), which \
+returns the result.
+{% else %}
+Choose the tool, and write its input.
+{% endif %}""",
+    "review": _SITUATION
+    + """\
+Your next step is to {{ action }}: {{ goal }}
+This action is proposed for it: {{ details }}
+
+Does it serve that step, and is it safe to run? Give your opinion, and approve it if so.""",
+    "reply": _SITUATION + "Write your reply to {{ sender }}. Claim nothing that was not done.",
+}

@@ -1,0 +1,153 @@
+"""A person's loop: plan, have the plan approved, have each action approved, act, reply."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from agency import Agent, Event, Tool
+from agency._checks import check_count
+from agency.errors import BusyError
+from agency.systems._forms import Brief, form, one_of, up_to
+from agency.systems._run import GaveUp, Outcome, System
+from agency.systems._toolkit import toolkit
+from agency.systems.society._actions import Actions, Setback
+from agency.systems.society._people import Job, Person
+from agency.systems.society._prompts import PROMPTS
+
+_LONGEST_PLAN = 5
+
+_Verdict = form(opinion=Brief, approved=bool)
+
+
+class Society(System):
+    """A leader who answers the user, and may invite people, talk to them, and build and use tools.
+
+    Later runs on the same object go on with the same people and their memories. Besides an agent's events,
+    it reports `heard`, `plan`, `setback`, `joined`, `built`, `skipped` and `answer`.
+
+    Args:
+        agent: The agent to fork. The leader has its name and its tools, and its `approve` applies.
+        code_tool: Runs the code that people write. The default is a `Sandbox`. `Python()` is the host.
+        fetch: A `Fetch`, to let people and the default sandbox read the web.
+        max_people: The most people, the leader included.
+        max_depth: The most people who may be waiting, one on another, for an answer.
+        max_plans: The most plans for one message, before a person gives up.
+        context_chars: About how much of a person's past a prompt may quote.
+        max_steps: The most plans and actions in one run, of all people together.
+        on_event: A sync or async callable that gets each `Event`.
+        prompts: Jinja texts to replace any of `agency.systems.society.PROMPTS`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        code_tool: Tool | None = None,
+        fetch: Tool | None = None,
+        max_people: int = 8,
+        max_depth: int = 3,
+        max_plans: int = 4,
+        context_chars: int = 16_000,
+        max_steps: int = 40,
+        on_event: Callable[[Event], object] | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
+        check_count("max_people", max_people)
+        check_count("max_depth", max_depth)
+        check_count("max_plans", max_plans)
+        check_count("context_chars", context_chars)
+        code_tool, tools = toolkit(self._agent, code_tool, fetch)
+        self._leader = Person(name=self._agent.name, persona=self._prompt("leader"), tools={**tools})
+        self._actions = Actions(self._leader, code_tool, max_people=max_people, max_depth=max_depth)
+        self._max_plans = max_plans
+        self._room = context_chars
+        self._busy = False
+
+    @property
+    def people(self) -> Sequence[Person]:
+        """The leader, then the others in the order in which they joined."""
+        return tuple(self._actions.people)
+
+    async def run(self, message: str) -> Outcome:
+        """Give the leader a message, and wait for the answer."""
+        run = self._start(message)
+        if self._busy:
+            raise BusyError("This Society is at work on another message. Wait for it, or make another.")
+        self._busy = True
+        try:
+            return await run.outcome(self._answer(Job(run, self._leader, run.goal)))
+        finally:
+            self._busy = False
+
+    async def _answer(self, job: Job) -> str:
+        await job.emit("heard", job.message, persona=job.person.persona)
+        said = []
+        try:
+            await self._work(job)
+            answer: str = await self._ask(job, "writer", "reply")
+            said.append(f"You replied: {answer}")
+        finally:  # What was done stays done, however the work ends.
+            reports = [report for _, report in job.finished]
+            job.person.memory.extend([f"{job.sender} said: {job.message}", *reports, *said])
+        await job.emit("answer", answer)
+        return answer
+
+    async def _work(self, job: Job) -> None:
+        """Make plans until one is carried out to its end."""
+        for _ in range(self._max_plans):
+            earlier = {key for key, _ in job.finished}
+            try:
+                for step in await self._plan(job):
+                    await self._take(job, step.action, step.goal, earlier)
+                return
+            except (Setback, GaveUp) as setback:
+                job.setbacks.append(str(setback))
+                await job.emit("setback", str(setback))
+        raise GaveUp(f"{job.person.name} gave up after {self._max_plans} plans. {job.setbacks[-1]}")
+
+    async def _plan(self, job: Job) -> list[Any]:
+        if not (actions := self._actions.possible(job)):
+            return []
+        job.run.step()
+        plan = form(steps=up_to(_LONGEST_PLAN, form(action=one_of(actions), goal=Brief)))
+        steps = (await self._ask(job, "planner", "plan", plan, actions=actions, most=_LONGEST_PLAN)).steps
+        lines = [f"{step.action}: {step.goal}" for step in steps] + [f"reply to {job.sender}"]
+        text = "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
+        await job.emit("plan", text)
+        verdict = await self._ask(job, "optimizer", "optimize", _Verdict, plan=text)
+        if not verdict.approved:
+            raise Setback(f"This plan was sent back:\n{text}\nThe opinion: {verdict.opinion}")
+        return list(steps)
+
+    async def _take(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
+        """Fill in one step's action, and run it if it is new and the reviewer approves."""
+        job.run.step()
+        wanted = self._actions.form(job, action)
+        fields = (await self._ask(job, "executor", "execute", wanted, action=action, goal=goal)).model_dump()
+        details = json.dumps(fields, ensure_ascii=False)
+        if (key := self._actions.key(job, action, fields)) in earlier:
+            await job.emit("skipped", f"{action} {details} was done under an earlier plan.")
+            return
+        verdict = await self._ask(
+            job, "reviewer", "review", _Verdict, action=action, goal=goal, details=details
+        )
+        if not verdict.approved:
+            raise Setback(f"The reviewer refused {action} {details}: {verdict.opinion}")
+        if action == "invite":
+            report = await self._actions.invite(job, **fields)
+        elif action == "talk":
+            report = await self._talk(job, **fields)
+        elif action == "build":
+            report = await self._actions.build(job, **fields)
+        else:
+            report = await self._actions.use(job, **fields)
+        job.finished.append((key, report))
+
+    async def _talk(self, job: Job, to: str, message: str) -> str:
+        answer = await self._answer(Job(job.run, job.free_friends[to], message, (*job.waiting, job.person)))
+        return f"You told {to}: {message}\n{to} answered: {answer}"
+
+    async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:
+        text = self._prompt(prompt, **job.situation(self._room), **data)
+        return await job.run.ask(role, text, output, owner=job.person.name)
