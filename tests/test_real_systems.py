@@ -60,3 +60,19 @@ def test_the_examples(example, shown, tmp_path):
     result = run_python(ROOT / "examples" / example, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert shown in result.stdout
+
+
+def test_the_society(tmp_path):
+    stop, result = command("society", "What is 17 times 23?", "--max-steps", "5", cwd=tmp_path)
+    assert re.search(r" (joined|built|result|error): ", result.stderr)
+    assert bool(result.stdout) == (stop == "done")
+
+
+@pytest.mark.parametrize("starters", [True, False], ids=["reused", "raced"])
+def test_the_microagents(starters, tmp_path):
+    for id in [] if starters else ["calculate", "dates", "count"]:
+        run_python("-m", "agency", "micro", "--delete", id, cwd=tmp_path)
+    flags = ["--max-steps", "4", "--max-tokens", "150"]
+    _, result = command("micro", "What is 17 times 23?", *flags, cwd=tmp_path)
+    assert "prime delegate: " in result.stderr
+    assert result.stderr.count("] reused") == 1 if starters else result.stderr.count("] candidate: ") >= 3

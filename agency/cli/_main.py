@@ -3,7 +3,7 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat, _micro, _program, _react, _society, _tasks
+from agency.cli import _chat, _micro, _program, _react, _society, _tasks, _web
 from agency.cli._script import run_script
 
 _COMMANDS = {
@@ -13,6 +13,7 @@ _COMMANDS = {
     "program": _program,
     "society": _society,
     "micro": _micro,
+    "web": _web,
 }
 
 

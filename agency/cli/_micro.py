@@ -43,6 +43,10 @@ async def run(arguments: argparse.Namespace) -> int:
             raise ValueError("--list, --show and --delete take no request.")
         return await _manage(Roster(path), arguments)
 
+    # As variables and not arguments, so that the rule for where a key may go still holds.
+    for name, alias in (("OPENAI_API_KEY", "OPENAI_KEY"), ("OPENAI_BASE_URL", "OPENAI_API_BASE")):
+        if value := setting(name, alias):
+            os.environ[name] = value
     connection: dict[str, Any] = {}
     if not arguments.model and not setting("AGENCY_MODEL") and (model := setting("OPENAI_MODEL")):
         provider, connection = original_provider()
@@ -77,10 +81,6 @@ def database() -> str:
 def original_provider() -> tuple[str, dict[str, Any]]:
     """Return the provider that the original's variables name, and its arguments."""
     if not setting("AZURE_OPENAI_ENDPOINT"):
-        # As variables and not arguments, so that the rule for where a key may go still holds.
-        for name, alias in (("OPENAI_API_KEY", "OPENAI_KEY"), ("OPENAI_BASE_URL", "OPENAI_API_BASE")):
-            if value := setting(name, alias):
-                os.environ[name] = value
         return "openai", {}
     connection = {"api_version": setting("AZURE_OPENAI_API_VERSION")}
     asked = (setting("AZURE_OPENAI_USE_AAD") or "").lower() in ("true", "1", "yes")

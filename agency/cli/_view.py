@@ -64,7 +64,7 @@ class TerminalView:
         indent = "  " * min(depth, 8)
         body = f"\n{indent}    ".join(_lines(text))
         name = (f"{indent}{printable(event.agent)} ", "bold")
-        line = Text.assemble(name, (f"{label}: ", _STYLES.get(label, "magenta")), body)
+        line = Text.assemble(name, (f"{label}: " if body else label, _STYLES.get(label, "magenta")), body)
         self._console.print(line, soft_wrap=True)
 
 

@@ -45,6 +45,12 @@ def open_database(path: str | os.PathLike[str] | None) -> Database:
     return Database(path, "tasks", 1, _SCHEMA)
 
 
+async def latest_results(path: str | os.PathLike[str], count: int) -> list[str]:
+    """Return the newest tasks of any objective, each with its result."""
+    query = "SELECT text, result FROM tasks WHERE result IS NOT NULL ORDER BY rowid DESC LIMIT ?"
+    return [f"{text}\n{result}" for text, result in await open_database(path).execute(query, count)]
+
+
 class TaskQueue:
     def __init__(self, database: Database, name: str, objective: str) -> None:
         self.key = digest(name, objective.strip())

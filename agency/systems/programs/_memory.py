@@ -17,13 +17,22 @@ _RESULTS = 3
 _LEAST_SCORE = 0.2
 
 
+def _open(path: str | os.PathLike[str] | None) -> Database:
+    return Database(path, "programs", 1, _SCHEMA)
+
+
+async def latest_actions(path: str | os.PathLike[str], count: int) -> list[str]:
+    rows = await _open(path).execute("SELECT text FROM actions ORDER BY number DESC LIMIT ?", count)
+    return [row["text"] for row in rows]
+
+
 class Memory:
     """Texts are embedded only when a search needs them, so a program that never searches loads no model."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None, embedder: Embedder | None, given: Programs
     ) -> None:
-        self._database = Database(path, "programs", 1, _SCHEMA)
+        self._database = _open(path)
         self._store = SQLiteStore(path, embedder=embedder)
         self._given = given
         self._last_indexed = 0

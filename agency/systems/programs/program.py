@@ -96,8 +96,8 @@ class Program:
             raise ProgramError("The file is not UTF-8 text. Save it as UTF-8.", str(path), line) from None
         return cls._read(text, path.stem, path)
 
-    def mermaid(self) -> str:
-        """Return the graph as a Mermaid flowchart."""
+    def mermaid(self, *, marked: str | None = None) -> str:
+        """Return the graph as a Mermaid flowchart, in which the node with the id `marked` stands out."""
         ids = {node.id: f"n{number}" for number, node in enumerate(self.nodes)}
         lines = ["flowchart TD"]
         for node in self.nodes:
@@ -109,6 +109,8 @@ class Program:
             is_answer = self._by_id[edge.source].kind == "decision"
             arrow = f'-->|"{_escaped(edge.label)}"|' if is_answer else "-->"
             lines.append(f"    {ids[edge.source]} {arrow} {ids[edge.target]}")
+        if marked in ids:
+            lines.append(f"    style {ids[marked]} stroke-width:4px")
         return "\n".join(lines) + "\n"
 
     @classmethod

@@ -62,7 +62,7 @@ class Actions:
 
     async def invite(self, job: Job, name: str, persona: str, tools: list[str] | None = None) -> str:
         name = one_line(name.replace("/", " "))  # A slash marks a role.
-        taken = ["", "user", USER, *(person.name for person in self.people)]
+        taken = ["", USER, *(person.name for person in self.people)]
         if normalised(name) in map(normalised, taken):
             raise Setback(f"The name {name!r} is not free.")
         handed = {tool: job.person.tools[tool] for tool in tools or ()}

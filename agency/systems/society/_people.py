@@ -9,7 +9,7 @@ from agency._text import share
 from agency.systems._run import Run
 from agency.systems._tool_text import describe
 
-USER = "The user"
+USER = "User"
 
 _REMEMBERED = 200
 

@@ -1,0 +1,83 @@
+"""What a conversation's events say about its agents, its tasks and its program."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agency import Event
+from agency._text import shorten
+from agency.cli._view import describe_call
+
+_MOST_AGENTS = 200
+_MOST_ENTRIES = 100
+_LONGEST_ENTRY = 6000
+_AT_REST = {
+    "answer": "answered",
+    "joined": "joined",
+    "kept": "kept",
+    "cancelled": "cancelled",
+    "failed": "failed",
+    "demoted": "demoted",
+    "stop": "idle",
+}
+_AT_WORK = {"tool_start": "running a tool", "question": "asking you", "delegate": "waiting"}
+
+
+@dataclass
+class Card:
+    name: str
+    parent: str | None
+    status: str = "idle"
+    busy: bool = False
+    prompt: str = ""
+    transcript: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_ENTRIES))
+
+
+class Board:
+    def __init__(self) -> None:
+        self.cards: dict[str, Card] = {}
+        self.tasks: Sequence[Mapping[str, Any]] = ()
+        self.place: tuple[str, str] | None = None  # The program and the node that the run is at.
+
+    def hear(self, event: Event) -> None:
+        if event.kind in ("text", "reasoning", "inference"):
+            return
+        if event.parent is not None:
+            self.cards.setdefault(event.parent, Card(event.parent, None, "working", busy=True))
+        card = self.cards.setdefault(event.agent, Card(event.agent, event.parent))
+        label, text = event.kind.replace("_", " "), event.text
+        if event.kind == "message":
+            label = event.data["role"]
+            card.busy = label != "assistant"
+            card.status = "thinking" if card.busy else "idle"
+            card.prompt = card.prompt if label != "user" else text
+        elif event.kind == "verdict":
+            card.status, card.busy = f"scored {event.data['score']}/5", False
+        else:
+            card.status = (_AT_REST | _AT_WORK).get(event.kind, "working")
+            card.busy = event.kind not in _AT_REST
+            card.prompt = event.data.get("prompt") or event.data.get("persona") or card.prompt
+        if event.kind == "tool_start":
+            text = describe_call(event.text, event.data["arguments"])
+        elif event.kind == "queue":
+            self.tasks = event.data["tasks"]
+        elif event.kind == "step":
+            self.place = event.data["program"], event.data["node"]
+        card.transcript.append((label, shorten(text, _LONGEST_ENTRY)))
+
+    def begin(self) -> None:
+        if len(self.cards) > _MOST_AGENTS:
+            self.cards.clear()
+
+    def settle(self, status: str) -> None:
+        """Give this status to all who were at work when the run ended."""
+        for card in self.cards.values():
+            if card.busy:
+                card.status, card.busy = status, False
+
+    def tree(self, parent: str | None = None, depth: int = 0) -> Iterator[tuple[int, Card]]:
+        for card in self.cards.values():
+            if card.parent == parent:
+                yield depth, card
+                yield from self.tree(card.name, depth + 1)

@@ -1,0 +1,377 @@
+import asyncio
+import json
+import re
+import sqlite3
+from contextlib import closing
+from datetime import date
+from urllib.parse import urlsplit
+
+import pytest
+
+from agency import Agent, AuthError, Budget, Tool
+from agency.cli._micro import original_provider
+from agency.systems import Microagents
+from agency.testing import FakeServer, ScriptedClient
+from agency.tools import Fetch, Sandbox
+
+from support.helpers import forever, run_python, until
+from support.site import api, site
+from support.systems import Words, filled, of_kind, prompts, roles, scripted
+
+
+def delegate(purpose, text="q"):
+    return filled(action="delegate", purpose=purpose, input=text)
+
+
+def code(text):
+    return filled(action="sandbox", input=text)
+
+
+def answer(text):
+    return filled(action="answer", input=text)
+
+
+def score(number, criticism="Noted."):
+    return filled(criticism=criticism, score=number)
+
+
+class Cast:
+    """A model with a script for each agent, found by the first line of its instructions.
+
+    Candidates for a purpose get the instructions "<purpose> 0" to "<purpose> 2", and each rewrite adds a "+".
+    An agent with no script never replies. The judge gives the score that is the answer's last character.
+    """
+
+    def __init__(self, prime, **scripts):
+        self.scripts = {"prime": list(prime)} | {key.replace("_", " "): list(s) for key, s in scripts.items()}
+
+    async def __call__(self, request):
+        text = request.messages[-1].text
+        if text.startswith("Write the instructions"):
+            return f"{text.splitlines()[0].partition(': ')[2]} {request.sample}"
+        if "Write better instructions" in text:
+            return text.splitlines()[2] + "+"
+        if "Criticise its work" in text:
+            return score(int(re.search(r"Answered: .*(\d)", text)[1]), "I give it 1/5, not 4 or 5.")
+        name = "prime" if text.startswith("You answer the user") else text.splitlines()[0].rstrip("+")
+        if not self.scripts.get(name):
+            await forever(request)
+        step = self.scripts[name].pop(0)
+        if isinstance(step, Exception):
+            raise step
+        return step
+
+
+def micro(prime, options=None, **scripts):
+    agent, client = scripted(default=Cast(prime, **scripts))
+    return Microagents(agent, **{"embedder": Words(), "starters": False} | (options or {})), client
+
+
+def asked(client, words):
+    return [prompt for prompt in prompts(client) if words in prompt]
+
+
+async def test_a_race_has_one_winner_and_leaves_no_task_running():
+    before = asyncio.all_tasks()
+    team, client = micro([delegate("add", "2+3"), answer("Five.")], add_1=[code("print(2 + 3)"), answer("5")])
+    outcome = await team.run("What is 2+3?")
+    assert asyncio.all_tasks() == before
+    assert (outcome.answer, outcome.stop) == ("Five.", "done")
+    [kept] = await team.agents()
+    assert (kept.purpose, kept.prompt, kept.parent) == ("add", "add 1", "prime")
+    assert (kept.uses, kept.tool_calls, kept.last_input) == (1, 1, "2+3")
+    assert (
+        len(set(asked(client, "Write the instructions"))) == len(asked(client, "Write the instructions")) == 3
+    )
+    assert (len(of_kind(outcome, "kept")), len(of_kind(outcome, "cancelled"))) == (1, 2)
+    [judged] = asked(client, "Criticise")
+    assert "Ran sandbox: print(2 + 3)\nResult: 5\nAnswered: 5" in judged
+    assert "Delegated to add: 2+3\nResult: 5" in prompts(client)[-1]
+    assert date.today().isoformat() in prompts(client)[0]
+
+
+async def test_one_out_of_five_fails_and_the_prompt_is_rewritten_from_the_failure():
+    script = [code("print('half way')\n1 / 0"), answer("Query Solved: 1"), answer("now 4")]
+    team, client = micro([delegate("add"), answer("Done.")], add_0=script)
+    outcome = await team.run("Go.")
+    assert [event.data["score"] for event in outcome.events if event.kind == "verdict"] == [1, 4]
+    [rewrite] = asked(client, "Write better")
+    assert all(part in rewrite for part in ("half way", "ZeroDivisionError", "I give it 1/5"))
+    assert [(agent.prompt, agent.evolutions) for agent in await team.agents()] == [("add 0+", 1)]
+
+
+async def test_when_no_candidate_passes_nothing_is_kept_and_the_caller_is_told():
+    bad = [answer("3")] * 3
+    team, client = micro([delegate("add"), answer("I could not.")], add_0=bad, add_1=bad, add_2=bad)
+    outcome = await team.run("Go.")
+    assert (outcome.stop, outcome.answer, await team.agents()) == ("gave_up", "I could not.", [])
+    assert (len(asked(client, "Write better")), len(asked(client, "Criticise"))) == (6, 9)
+    assert "Error: No new agent passed the judge." in prompts(client)[-1]
+
+
+async def test_an_error_in_a_candidate_is_raised_and_stops_the_others():
+    before = asyncio.all_tasks()
+    team, _ = micro([delegate("add")], add_2=[AuthError("No key.")])
+    with pytest.raises(AuthError):
+        await team.run("Go.")
+    assert asyncio.all_tasks() == before
+
+
+async def test_cancelling_stops_every_level():
+    before = asyncio.all_tasks()
+    team, client = micro([delegate("add")], add_0=[delegate("carry")])
+    running = asyncio.create_task(team.run("Go."))
+    await until(lambda: len(asked(client, "Choose your next action")) == 7)
+    await asyncio.wait([running] * running.cancel())
+    assert (asyncio.all_tasks(), await team.agents()) == (before, [])
+
+
+async def test_children_are_kept_only_with_a_winner_and_seen_only_by_their_parent():
+    lose = [delegate("lost"), answer("1"), answer("1"), answer("1")]
+    team, client = micro(
+        [delegate("trip"), delegate("maps"), answer("Done.")],
+        trip_0=lose,
+        lost_0=[answer("5")],
+        trip_1=[delegate("maps"), delegate("maps"), code("1"), answer("5")],
+        maps_0=[answer("a 5"), answer("b 5"), answer("c 5")],
+    )
+    outcome = await team.run("Go.")
+    assert "lost" in [event.agent.split()[0] for event in outcome.events if event.kind == "kept"]
+    trip, inner, outer = await team.agents()
+    assert [(a.purpose, a.parent, a.uses) for a in (trip, inner, outer)] == [
+        ("trip", "prime", 1),
+        ("maps", trip.id, 2),
+        ("maps", "prime", 1),
+    ]
+    assert "an agent already: trip\n" in asked(client, "You answer the user")[1]
+    await team.delete(trip.id)
+    assert await team.agents() == [outer]
+
+
+@pytest.mark.parametrize(("purpose", "reused"), [("Add two whole numbers up", True), ("add a poem", False)])
+async def test_only_a_near_purpose_is_reused(purpose, reused):
+    first = "add two whole numbers"
+    scripts = {f"{first} 0": [answer("5")] * 2, f"{purpose} 0": [answer("4")]}
+    team, _ = micro([delegate(first), delegate(purpose), answer("Done.")], **scripts)
+    assert len(of_kind(await team.run("Go."), "reused")) == reused
+    assert len(await team.agents()) == 2 - reused
+
+
+async def test_one_that_keeps_failing_is_demoted_and_replaced(tmp_path):
+    marks = "5115111"
+    team, _ = micro(
+        [delegate("add"), answer("Done.")] * 8, {"path": tmp_path / "a.db"}, add_0=map(answer, marks + "4")
+    )
+    outcomes = [await team.run("Go.") for _ in range(8)]
+    assert [outcome.stop == "done" for outcome in outcomes] == [mark > "3" for mark in marks + "4"]
+    assert [len(of_kind(outcome, "demoted")) for outcome in outcomes] == [0, 0, 0, 0, 0, 0, 1, 0]
+    assert [(a.uses, a.failures, a.demoted) for a in await team.agents()] == [(7, 5, True), (1, 0, False)]
+
+
+async def test_depth_and_moves_are_bounded_and_nobody_calls_itself():
+    options = {"max_depth": 2, "max_moves": 3}
+    team, client = micro(
+        [delegate("a"), answer("Done.")],
+        options,
+        a_0=[delegate("A."), delegate("b", "x] y]"), answer("5")],
+        b_0=[answer("5")],
+    )
+    await team.run("Go.")
+    choices = {}
+    for request in client.requests:
+        if action := (request.output_schema or {}).get("properties", {}).get("action"):
+            choices.setdefault(request.messages[-1].text[:3], []).append(
+                action.get("enum") or [action["const"]]
+            )
+    assert choices["You"] == [["delegate"], ["delegate", "answer"]]
+    assert choices["a 0"] == [["sandbox", "delegate", "answer"]] * 2 + [["answer"]]
+    assert choices["b 0"] == [["sandbox", "answer"]]
+    assert asked(client, "Error: Name a purpose that differs")
+    assert asked(client, "b 0\n")[0].count("Request: x] y]\n") == 1
+
+
+async def test_endless_delegation_ends_at_the_step_limit_or_the_budget():
+    def eager(request):
+        return delegate(f"job {len(client.requests)}") if request.output_schema else "Delegate."
+
+    agent, client = scripted(default=eager)
+    options = {"embedder": Words(), "starters": False, "max_depth": 50}
+    assert (await Microagents(agent, max_steps=20, **options).run("Go.")).stop == "step_limit"
+    assert len(asked(client, "Choose your next action")) == 20
+    assert len(client.requests) <= 80
+    limited = Agent("a", client=Budget(client, calls=10))
+    assert (await Microagents(limited, **options).run("Go.")).stop == "budget"
+
+
+async def test_a_candidate_before_the_judge_can_win_with_the_last_step():
+    team, _ = micro(
+        [delegate("add")], {"max_steps": 4}, add_0=[code("1")], add_1=[code("1")], add_2=[answer("5")]
+    )
+    outcome = await team.run("Go.")
+    assert (outcome.stop, outcome.answer, len(await team.agents())) == ("step_limit", "5", 1)
+
+
+async def test_racing_code_keeps_its_output_apart_and_cannot_see_the_host(monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    spy = "import os\nprint(os.environ['SECRET'])"
+    scripts = {f"add_{n}": [code(f"for _ in range(50): print({n}, end='')"), code(spy)] for n in range(3)}
+    events = []
+    team, _ = micro([delegate("add")], {"on_event": events.append}, **scripts)
+    running = asyncio.create_task(team.run("Go."))
+    await until(lambda: sum(event.kind == "tool_end" for event in events) == 6)
+    await asyncio.wait([running] * running.cancel())
+    results = {event.text for event in events if event.kind == "tool_end"}
+    assert {"0" * 50, "1" * 50, "2" * 50} < results
+    assert "hunter2" not in str(results)
+
+
+async def test_follow_ups_see_the_conversation():
+    team, client = micro([delegate("add"), answer("Five.")] * 2, add_0=[answer("5")] * 2)
+    await team.run("2+3?")
+    await team.run("And again?")
+    assert "User: 2+3?\nYou: Five." in prompts(client)[-1]
+
+
+async def test_purposes_are_embedded_once_across_runs(tmp_path):
+    seen = []
+    for _ in range(2):
+        agent, _ = scripted(delegate("calculate with big numbers"), answer("4"), score(5), answer("4"))
+        embedder = Words()
+        outcome = await Microagents(agent, path=tmp_path / "a.db", embedder=embedder).run("2+2?")
+        seen.append(len(embedder.seen))
+    assert roles(outcome)[1:3] == [
+        f"Calculate with numbers [calculate]/{role}" for role in ("actor", "judge")
+    ]
+    assert seen == [4, 1]
+
+
+async def test_an_agent_that_used_the_web_is_left_out_without_it(tmp_path):
+    with site({"/": (200, {}, b"news")}) as (port, _):
+        script = [code(f"fetch('http://127.0.0.1:{port}/')"), answer("5")]
+        options = {"path": tmp_path / "a.db", "fetch": Fetch(allow_hosts=["127.0.0.1"])}
+        team, client = micro([delegate("news"), answer("Done.")], options, news_0=script)
+        assert of_kind(await team.run("Go."), "tool_end") == ["'news'"]
+    assert "already: news" in prompts(client)[-1]
+    team, client = micro(
+        [delegate("news"), answer("Done.")], {"path": tmp_path / "a.db"}, news_0=[answer("5")]
+    )
+    assert not of_kind(await team.run("Go."), "reused")
+
+
+API_ANSWERS = {
+    "/en.wikipedia.org/w/api.php": {"query": {"pages": [{"title": "Ada", "extract": "A mathematician."}]}},
+    "/geocoding-api.open-meteo.com/v1/search": {
+        "results": [{"name": "Oslo", "latitude": 60, "longitude": 11}]
+    },
+    "/api.open-meteo.com/v1/forecast": {"current": {"temperature_2m": -3}},
+    "/api.frankfurter.dev/v1/latest": {"date": "2026-01-02", "rates": {"EUR": 0.9}},
+}
+
+
+async def test_the_sample_code_of_every_starter_runs():
+    pages = {path: (200, {}, json.dumps(body).encode()) for path, body in API_ANSWERS.items()}
+    with site(pages) as (port, _):
+
+        async def fetch(url: str) -> str:
+            """Get a page from the stand-in."""
+            stand_in = f"http://127.0.0.1:{port}/{urlsplit(url).netloc}{urlsplit(url).path}"
+            return await Fetch(allow_hosts=["127.0.0.1"]).run(stand_in)
+
+        printed = {}
+        for starter in await Microagents(scripted()[0]).agents():
+            sandbox = Sandbox(functions=[fetch] * starter.needs_web)
+            printed[starter.id] = await sandbox.execute(
+                re.search("```python(.*)```", starter.prompt, re.S)[1]
+            )
+    assert printed == {
+        "calculate": "3289.83 2598960",
+        "dates": "328 Wednesday",
+        "count": "4 2",
+        "wiki": "Ada A mathematician.",
+        "weather": "Oslo {'temperature_2m': -3}",
+        "currency": "225.0 2026-01-02",
+    }
+
+
+@pytest.mark.integration
+async def test_the_real_embedder_finds_a_reworded_purpose(real_embedder):
+    agent, _ = scripted(delegate("Count the words and letters of a text"), answer("4"), score(5), answer("4"))
+    assert of_kind(await Microagents(agent, embedder=real_embedder).run("Go."), "reused") == [""]
+
+
+def test_bad_arguments_are_refused():
+    agent = Agent("a", client=ScriptedClient(), tools=[Tool.from_function(code, name="answer")])
+    with pytest.raises(ValueError, match="action named 'answer'"):
+        Microagents(agent)
+    with pytest.raises(TypeError, match="code_tool must take one argument"):
+        Microagents(scripted()[0], code_tool=Tool.from_function(lambda a, b: "", name="two"))
+
+
+def command(*arguments, cwd):
+    return run_python("-m", "agency", "micro", *arguments, cwd=cwd)
+
+
+def test_a_second_process_reuses_an_agent_with_no_creation_call_and_the_command_manages_them(tmp_path):
+    team, _ = micro(
+        [delegate("rhyme"), answer("Done.")], {"path": tmp_path / "mine.db"}, rhyme_2=[answer("5")]
+    )
+    asyncio.run(team.run("Go."))
+    [made] = asyncio.run(team.agents())
+    with FakeServer(delegate("Rhyme", "cat"), answer("hat"), score(5), answer("Hat.")) as server:
+        settings = (
+            f"OPENAI_KEY=old\nOPENAI_API_BASE={server.url}\nOPENAI_MODEL=m\nMICROAGENTS_DB_FILENAME=mine.db"
+        )
+        (tmp_path / ".env").write_text(settings)
+        assert command("What rhymes with cat?", cwd=tmp_path).stdout == "Hat.\n"
+    assert [received.headers["authorization"] for received in server.requests] == ["Bearer old"] * 4
+    assert server.requests[1].body["messages"][-1]["content"].startswith("rhyme 2\n")
+
+    listed = command("--list", cwd=tmp_path).stdout
+    assert f"{made.id}   rhyme (uses: 2, failures: 0)\n" in listed
+    assert "Wikipedia (uses: 0, failures: 0, needs --allow-web)" in listed
+    assert command("--show", made.id, cwd=tmp_path).stdout.endswith(
+        "last_input: cat\ndemoted: False\n\nrhyme 2\n"
+    )
+    assert command("--delete", "wiki", cwd=tmp_path).stdout == "Agents deleted: 1\n"
+    assert command("--show", "wiki", cwd=tmp_path).stderr.startswith("error: There is no agent 'wiki'.")
+
+
+def test_the_command_honours_the_originals_azure_names(tmp_path):
+    def said(text):
+        return 200, {
+            "choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}]
+        }
+
+    def vectors(*rows):
+        return 200, {"data": [{"index": n, "embedding": row} for n, row in enumerate(rows)]}
+
+    replies = [said(delegate("sums")), vectors([0, 1], [0, 1], [1, 0]), vectors([1, 0])]
+    with api(*replies, said(answer("4")), said(score(5)), said(answer("Four."))) as (url, log):
+        (tmp_path / ".env").write_text(
+            f"AZURE_OPENAI_ENDPOINT={url}\nAZURE_OPENAI_API_KEY=k\nAZURE_OPENAI_API_VERSION=2024-03-01-preview\n"
+            "OPENAI_MODEL=chatty\nOPENAI_EMBEDDING=text-embedding-ada-002"
+        )
+        result = command("2+2?", cwd=tmp_path)
+    assert result.stdout == "Four.\n", result.stderr
+    assert [path for path, _ in log[:2]] == [
+        "/openai/deployments/chatty/chat/completions?api-version=2024-03-01-preview",
+        "/openai/deployments/text-embedding-ada-002/embeddings?api-version=2024-03-01-preview",
+    ]
+    with closing(sqlite3.connect(tmp_path / ".agency/microagents.db")) as database:
+        assert database.execute("SELECT id FROM microagents WHERE uses").fetchall() == [("calculate",)]
+
+
+@pytest.mark.parametrize(
+    ("names", "entra"),
+    [
+        ({"AZURE_OPENAI_USE_AAD": "True"}, True),
+        ({"AZURE_CLIENT_ID": "x"}, True),
+        ({"AZURE_CLIENT_ID": "x", "AZURE_OPENAI_API_KEY": "k"}, False),
+        ({"AZURE_OPENAI_USE_AAD": "true", "AZURE_OPENAI_AD_TOKEN": "t"}, False),
+        ({"AZURE_OPENAI_USE_AAD": "false"}, False),
+    ],
+)
+def test_which_names_ask_for_entra(names, entra, monkeypatch):
+    for name, value in ({"AZURE_OPENAI_ENDPOINT": "http://127.0.0.1:9"} | names).items():
+        monkeypatch.setenv(name, value)
+    assert ("credential" in original_provider()[1]) == entra
