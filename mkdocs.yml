@@ -42,6 +42,9 @@ nav:
       - react.md
       - tasks.md
       - programs.md
+      - society.md
+      - microagents.md
+      - web.md
   - Background:
       - performance.md
       - formats.md

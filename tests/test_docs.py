@@ -28,6 +28,13 @@ SCRIPTS = {
     "react.md": ["Action: sandbox\n2 ** 64", "Final Answer: 18446744073709551616", "Final Answer: 20"],
     "tasks.md": ["Bread.", '{"lacking": "Nothing.", "met": true, "tasks": []}'],
     "programs.md": ['{"reason": "Clear.", "answer": "YES"}', "Soup."] * 4,
+    "society.md": ['{"steps": []}', '{"opinion": "Good.", "approved": true}', "A name."] * 2,
+    "microagents.md": [
+        '{"action": "delegate", "purpose": "Calculate numbers", "input": "17 * 23"}',
+        '{"action": "answer", "input": "391"}',
+        '{"criticism": "Right.", "score": 5}',
+        '{"action": "answer", "input": "391"}',
+    ],
 }
 
 

@@ -64,11 +64,12 @@ async def test_a_message_changes_the_tree_and_cancel_stops_the_work(web, server)
         await expect(page.locator("#tree")).to_contain_text("Agents appear here")
         await send(page, "Write a poem.", to="Society")
         await expect(page.locator("#tree")).to_contain_text("Ann working planner thinking")
+        await expect(page.locator("#tree")).to_contain_text("Leader waiting")
         await expect(page.locator("#tokens")).to_have_text("Tokens spent: 60 in, 30 out")
         await page.get_by_label("Show the prompt").click()
         await page.get_by_role("option", name="Ann", exact=True).click()
         await expect(page.locator("#details")).to_contain_text(
-            "PromptA poet. Transcript joined A poet.heard Write."
+            "PromptA poet. Transcript joinedA poet.heardWrite."
         )
 
         await until(lambda: len(server.requests) == 7)

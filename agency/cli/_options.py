@@ -99,5 +99,7 @@ def report(outcome: Outcome) -> int:
     """Print a run's answer and cost, and return the exit status: 3 if it stopped before it was done."""
     if outcome.answer:
         show(f"{outcome.answer}\n")
+    if outcome.stop == "step_limit":
+        note("It ran out of steps. --max-steps allows more.")
     note(f"({outcome.usage.input_tokens} tokens in, {outcome.usage.output_tokens} out)")
     return 0 if outcome.stop == "done" else 3

@@ -8,7 +8,7 @@ from typing import Self
 from agency import Event
 from agency._text import printable, shorten
 
-_STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "stop": "bold"}
+_STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "setback": "yellow", "stop": "bold"}
 _SILENT = ("message", "text", "reasoning", "inference")
 _LONGEST_TEXT = 1200
 _MOST_LINES = 16
@@ -62,9 +62,10 @@ class TerminalView:
         elif event.kind == "stop":
             text = f"{event.data['stop']} {text}"
         indent = "  " * min(depth, 8)
-        body = f"\n{indent}    ".join(_lines(text))
+        lines = _lines(text)
+        body = f"\n{indent}    ".join(["", *lines] if event.kind in ("plan", "queue") else lines)
         name = (f"{indent}{printable(event.agent)} ", "bold")
-        line = Text.assemble(name, (f"{label}: " if body else label, _STYLES.get(label, "magenta")), body)
+        line = Text.assemble(name, (f"{label}: " if body else label, _STYLES.get(label, "blue")), body)
         self._console.print(line, soft_wrap=True)
 
 

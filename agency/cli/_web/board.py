@@ -60,6 +60,8 @@ class Board:
             card.prompt = event.data.get("prompt") or event.data.get("persona") or card.prompt
         if event.kind == "tool_start":
             text = describe_call(event.text, event.data["arguments"])
+        elif event.kind in ("heard", "answer") and event.parent is not None:
+            self.cards[event.parent].status = "waiting" if event.kind == "heard" else "working"
         elif event.kind == "queue":
             self.tasks = event.data["tasks"]
         elif event.kind == "step":

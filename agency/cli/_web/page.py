@@ -49,7 +49,7 @@ class Page:
     def _layout(self) -> gr.Blocks:
         page = gr.Blocks(title="agency", analytics_enabled=False, fill_width=True)
         with page:
-            system = gr.Radio(NAMES, value=NAMES[0], label="Talk to")
+            system = gr.Radio(NAMES, value=NAMES[0], label=f"Talk to (on {self._systems.model})")
             with gr.Row():
                 with gr.Column():
                     chat = gr.HTML(elem_id="chat")

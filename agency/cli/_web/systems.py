@@ -11,6 +11,7 @@ from agency.cli._options import default_database, is_local, make_agent, make_emb
 from agency.providers import LocalEmbedder
 from agency.systems import Interpreter, Microagents, Outcome, Program, Programs, ReAct, Society, TaskLoop
 from agency.tools import Fetch, Sandbox
+from agency.wrappers._base import find_provider
 
 NAMES = ("Agent", "ReAct", "Task loop", "Program", "Society", "Microagents")
 
@@ -33,6 +34,7 @@ class Systems:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.agent = make_agent("agent", arguments)
+        self.model = getattr(find_provider(self.agent.config.client), "model", "")
         if arguments.programs:
             self.programs = Programs.load(arguments.programs)
         else:
