@@ -46,7 +46,9 @@ nav:
       - microagents.md
       - web.md
   - Background:
+      - safety.md
       - performance.md
+      - from-go.md
       - formats.md
       - architecture.md
   - API reference:
