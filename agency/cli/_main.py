@@ -17,12 +17,16 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
-    """Run the `agency` command."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agency", description="Talk to language models through agents.")
     parser.add_argument("--version", action="version", version=version("agency-llm"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    """Run the `agency` command."""
+    arguments = make_parser().parse_args()
     run_script(lambda: _COMMANDS[arguments.command].run(arguments))

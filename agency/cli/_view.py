@@ -8,7 +8,14 @@ from typing import Self
 from agency import Event
 from agency._text import printable, shorten
 
-_STYLES = {"thought": "dim", "action": "cyan", "result": "green", "error": "red", "setback": "yellow", "stop": "bold"}
+_STYLES = {
+    "thought": "dim",
+    "action": "cyan",
+    "result": "green",
+    "error": "red",
+    "setback": "yellow",
+    "stop": "bold",
+}
 _SILENT = ("message", "text", "reasoning", "inference")
 _LONGEST_TEXT = 1200
 _MOST_LINES = 16
