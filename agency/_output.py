@@ -57,7 +57,7 @@ class Output:
                 attempt = self._again(attempt, text, problem)
             else:
                 if request.sink is not None:
-                    await request.sink(Delta(text, reply.message.reasoning or ""))
+                    await request.sink(Delta(text, reasoning=reply.message.reasoning or ""))
                 return reply, value
         raise OutputError(
             f"The model gave no valid value in {_ATTEMPTS} attempts. The last: {problem}", text=text

@@ -50,6 +50,12 @@ def share(texts: Sequence[str], limit: int) -> list[str]:
     return [shorten(text, each) for text in kept]
 
 
+def share_favouring_last(texts: Sequence[str], limit: int) -> list[str]:
+    """Like `share`, but the last text may take half of the room."""
+    last = share(texts[-1:], limit // 2)
+    return share(texts[:-1], limit - sum(map(len, last))) + last
+
+
 def passages(text: str) -> list[str]:
     """Split a text into pieces that an embedding model reads whole, at a space where there is one."""
     return [piece.strip() for piece in _PASSAGE.findall(text) if not piece.isspace()]

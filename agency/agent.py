@@ -14,7 +14,7 @@ from agency._loops import run_blocking
 from agency._reporting import Reporter, iterate, to_each
 from agency._saved import read_history, write_history
 from agency.client import Client, Metered, Reply, Request, Sink, Usage, without_cut_calls
-from agency.config import Config, Options
+from agency.config import Config, Options, refuse_option
 from agency.errors import BusyError, Paused, RequestError, StepLimitError
 from agency.events import Event
 from agency.messages import Attachment, Message, ToolCall
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # The turn that this code is running within. It is how an agent that is a tool finds its caller.
-_running: ContextVar[tuple["Agent", Config]] = ContextVar("running")
+running_turn: ContextVar[tuple["Agent", Config]] = ContextVar("running")
 
 
 class Agent:
@@ -65,6 +65,10 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r} with {len(self._messages)} messages>"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_option(name)
+        super().__setattr__(name, value)
 
     @property
     def name(self) -> str:
@@ -171,7 +175,7 @@ class Agent:
         config = _with_options(self._config, overrides, client)
         if not self._turn.acquire(blocking=False):
             raise self._busy()
-        running = _running.set((self, config))
+        running = running_turn.set((self, config))
         try:
             return await self._take_turn(config, output, sample, keep_trimmed="memory" not in overrides)
         except Paused:
@@ -180,7 +184,7 @@ class Agent:
             self._close_calls(NOT_RUN, config)
             raise
         finally:
-            _running.reset(running)
+            running_turn.reset(running)
             self._turn.release()
 
     async def _take_turn(
@@ -278,7 +282,7 @@ class Agent:
         """
 
         async def ask(message: str) -> str:
-            caller, calling = _running.get((self, self._config))
+            caller, calling = running_turn.get((self, self._config))
             helper = self.fork(on_event=to_each(self._config.on_event, calling.on_event))
             helper._reporter.parent = caller.name
             helper.listen(message)

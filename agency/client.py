@@ -22,6 +22,7 @@ class Delta:
     """
 
     text: str = ""
+    _: KW_ONLY
     reasoning: str = ""
 
     def to_dict(self) -> dict[str, Any]:

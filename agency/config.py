@@ -101,3 +101,9 @@ class Config:
         object.__setattr__(self, "stop", as_stops(self.stop))
         object.__setattr__(self, "params", MappingProxyType(dict(self.params)))
         object.__setattr__(self, "tools", tuple(self.tools))
+
+
+def refuse_option(attribute: str) -> None:
+    """Setting an option as an attribute would otherwise do nothing, in silence."""
+    if attribute in Config.__dataclass_fields__:
+        raise AttributeError(f"An agent's options are fixed. Write agent = agent.fork({attribute}=...).")

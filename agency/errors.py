@@ -6,6 +6,7 @@ AgencyError
     IncompleteReplyError
   AuthError  BillingError  RequestError  ContextOverflowError  OutputError
   CacheMissError  ToolError  Paused
+  FormatError  BusyError  MissingExtraError
   LimitError
     StepLimitError  BudgetError  MemoryLimitError
 ```
@@ -103,7 +104,7 @@ class FormatError(AgencyError, ValueError):
 
 
 class BusyError(AgencyError, RuntimeError):
-    """The agent is in the middle of a turn."""
+    """The agent is in the middle of a turn, or the system of a run."""
 
 
 class MissingExtraError(AgencyError, ImportError):

@@ -125,6 +125,11 @@ class Message:
     origin: str | None = None
     provider_data: Mapping[str, Any] | None = field(default=None, hash=False, repr=False)
 
+    def __repr__(self) -> str:
+        shown = [name for name, about in self.__dataclass_fields__.items() if about.kw_only and about.repr]
+        more = "".join(f", {name}={getattr(self, name)!r}" for name in shown if getattr(self, name))
+        return f"Message({self.role!r}, {self.text!r}{more})"
+
     def __post_init__(self) -> None:
         if self.role not in _ROLES:
             raise ValueError(f"A message's role must be one of {', '.join(_ROLES)}, not {self.role!r}.")

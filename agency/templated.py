@@ -5,6 +5,7 @@ from typing import Any
 
 from agency._templates import Template
 from agency.agent import Agent
+from agency.config import refuse_option
 from agency.messages import Attachment
 
 
@@ -44,6 +45,10 @@ class Templated:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._agent, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_option(name)
+        super().__setattr__(name, value)
 
     def _render(self, name: str, data: Mapping[str, Any]) -> str:
         if name not in self._templates:

@@ -320,3 +320,9 @@ def test_template_mistakes_are_named():
     with pytest.raises(ValueError, match="'bad', line 2"):
         Templated(listening(), {"bad": "\n{{ x"})
     assert texts(agent.messages) == ["Hi"]
+
+
+def test_an_option_cannot_be_set_as_an_attribute():
+    for agent in (listening(), Templated(listening(), {})):
+        with pytest.raises(AttributeError, match=r"fork\(temperature=\.\.\.\)"):
+            agent.temperature = 0.1

@@ -7,6 +7,8 @@ from agency import (
     Budget,
     BudgetError,
     IncompleteReplyError,
+    Message,
+    Reply,
     RequestError,
     Spent,
     TransientError,
@@ -129,3 +131,11 @@ async def test_processes_share_a_budget_that_outlives_them(store):
 def test_nonsense_is_refused(options):
     with pytest.raises(ValueError, match=r"must be|needs a limit"):
         Budget(ScriptedClient(), **options)
+
+
+async def test_a_sharer_sees_the_settled_total_as_soon_as_a_call_returns(tmp_path):
+    reply = Reply(Message("assistant", "ok"), usage=Usage(10, 5))
+    one, other = (Budget(ScriptedClient(default=reply), tokens=10**6, store=tmp_path / "b") for _ in range(2))
+    for calls in range(1, 40):
+        await one.complete(ask(max_tokens=2000))
+        assert other.spent.tokens == 15 * calls

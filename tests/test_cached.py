@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import sqlite3
 import stat
 import time
@@ -19,6 +20,7 @@ from agency import (
     DiskCache,
     IncompleteReplyError,
     MemoryCache,
+    Recordings,
     RedisCache,
     RequestError,
     Retrying,
@@ -272,3 +274,17 @@ async def test_redis_expires_entries_serves_a_crowd_and_may_go_down(caplog):
     assert "hunter2" not in caplog.text
     with redis_at(port):
         assert [(await client.complete(ask())).cached for _ in range(2)] == [False, True]
+
+
+async def test_recordings_are_readable_and_a_replay_changes_nothing(tmp_path):
+    folder = tmp_path / "recordings"
+    replaying = Cached(ScriptedClient(), Recordings(folder), replay_only=True)
+    with pytest.raises(CacheMissError, match=re.escape(str(folder))):
+        await replaying.complete(ask())
+    assert not folder.exists()
+    await Cached(ScriptedClient("Olé."), Recordings(folder)).complete(ask())
+    [file] = folder.iterdir()
+    assert '   "text": "Olé."' in file.read_text(encoding="utf-8").splitlines()
+    file.write_bytes(saved := b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert (await replaying.complete(ask())).message.text == "Olé."
+    assert [file.read_bytes() for file in folder.iterdir()] == [saved]

@@ -108,3 +108,10 @@ async def test_content_is_recorded_on_request(tracing):
         {"role": "user", "parts": [{"type": "text", "content": "Hi"}]}
     ]
     assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"][0]["content"] == "Hello"
+
+
+async def test_when_all_fail_the_error_tells_of_each():
+    with pytest.raises(TransientError, match=r"(?s)^second.*failed: first\n.*failed: second"):
+        await Fallback(*(ScriptedClient(TransientError(text)) for text in ("first", "second"))).complete(
+            ask()
+        )

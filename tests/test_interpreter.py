@@ -145,7 +145,7 @@ def test_a_missing_tool_or_entry_is_refused_before_any_call():
     with pytest.raises(ProgramError, match="sub, line 3: There is no tool 'Fly'"):
         interpreting(chain('Program {program:"sub"}'), others={"sub": chain(action("Fly"))})
     with pytest.raises(ProgramError, match="no program 'other' to start with, only: main"):
-        interpreting(chain(), entrypoint="other")
+        interpreting(chain(), entry="other")
 
 
 async def test_runs_may_overlap():
@@ -221,7 +221,7 @@ async def test_a_teacher_and_a_judge_with_a_threshold():
 
 async def test_trials_keep_the_options_simulate_the_user_and_leave_nothing_behind(tmp_path):
     other = chain(action("AskUser", "Why?"), action("WriteFile", {"filename": "a", "content": "b"}))
-    options = {"entrypoint": "other", "max_steps": 2, "workspace": tmp_path, "ask_user": pytest.fail}
+    options = {"entry": "other", "max_steps": 2, "workspace": tmp_path, "ask_user": pytest.fail}
     interpreter, client = interpreting(chain(), "x", "y", others={"other": other}, **options)
     found = await optimize(interpreter, ["a"], held_out=["b"], metric=lambda *_: 1)
     assert (found.before, found.after, found.steps, client.remaining) == (0, 0, (), 0)

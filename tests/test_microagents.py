@@ -10,9 +10,10 @@ import pytest
 
 from agency import Agent, AuthError, Budget, Tool
 from agency.cli._micro import original_provider
+from agency.cli._web.board import Board
 from agency.systems import Microagents
 from agency.testing import FakeServer, ScriptedClient
-from agency.tools import Fetch, Sandbox
+from agency.tools import Fetch, Python, Sandbox
 
 from support.helpers import forever, run_python, until
 from support.site import api, site
@@ -84,6 +85,10 @@ async def test_a_race_has_one_winner_and_leaves_no_task_running():
         len(set(asked(client, "Write the instructions"))) == len(asked(client, "Write the instructions")) == 3
     )
     assert (len(of_kind(outcome, "kept")), len(of_kind(outcome, "cancelled"))) == (1, 2)
+    board = Board()
+    for event in outcome.events:
+        board.hear(event)
+    assert [card.name for card in board.cards.values() if card.busy] == []
     [judged] = asked(client, "Criticise")
     assert "Ran sandbox: print(2 + 3)\nResult: 5\nAnswered: 5" in judged
     assert "Delegated to add: 2+3\nResult: 5" in prompts(client)[-1]
@@ -144,6 +149,7 @@ async def test_children_are_kept_only_with_a_winner_and_seen_only_by_their_paren
         ("maps", "prime", 1),
     ]
     assert "an agent already: trip\n" in asked(client, "You answer the user")[1]
+    await team.delete("prime")
     await team.delete(trip.id)
     assert await team.agents() == [outer]
 
@@ -225,6 +231,26 @@ async def test_racing_code_keeps_its_output_apart_and_cannot_see_the_host(monkey
     assert "hunter2" not in str(results)
 
 
+async def test_a_judge_that_gives_no_verdict_does_not_count_against_the_agent():
+    agent, _ = scripted(delegate("Calculate with numbers"), answer("4"), *["Hm."] * 3, answer("No idea."))
+    team = Microagents(agent)
+    assert (await team.run("2+2?")).stop == "gave_up"
+    assert {agent.failures for agent in await team.agents()} == {0}
+
+
+@pytest.mark.parametrize("code_tool", [None, Python()], ids=["sandbox", "host"])
+async def test_a_web_agent_is_told_when_its_code_cannot_fetch(code_tool):
+    def fetch(url: str) -> str:
+        """Read a page."""
+        return "page"
+
+    moves = [filled(action="fetch", input="u"), answer("4"), score(5), answer("4")]
+    agent, client = scripted(delegate("Look up a topic on Wikipedia"), *moves)
+    outcome = await Microagents(agent, code_tool=code_tool, fetch=fetch).run("Go.")
+    assert of_kind(outcome, "tool_end") == ["page"]
+    assert ("Code cannot call fetch" in prompts(client)[1]) == (code_tool is not None)
+
+
 async def test_follow_ups_see_the_conversation():
     team, client = micro([delegate("add"), answer("Five.")] * 2, add_0=[answer("5")] * 2)
     await team.run("2+3?")
@@ -232,17 +258,16 @@ async def test_follow_ups_see_the_conversation():
     assert "User: 2+3?\nYou: Five." in prompts(client)[-1]
 
 
-async def test_purposes_are_embedded_once_across_runs(tmp_path):
+async def test_purposes_are_embedded_once_for_each_model(tmp_path):
     seen = []
-    for _ in range(2):
+    for embedder in (Words(), Words(), Words("other"), Words(size=64)):
         agent, _ = scripted(delegate("calculate with big numbers"), answer("4"), score(5), answer("4"))
-        embedder = Words()
         outcome = await Microagents(agent, path=tmp_path / "a.db", embedder=embedder).run("2+2?")
         seen.append(len(embedder.seen))
     assert roles(outcome)[1:3] == [
         f"Calculate with numbers [calculate]/{role}" for role in ("actor", "judge")
     ]
-    assert seen == [4, 1]
+    assert seen == [4, 1, 4, 4]
 
 
 async def test_an_agent_that_used_the_web_is_left_out_without_it(tmp_path):
@@ -345,7 +370,7 @@ def test_the_command_honours_the_originals_azure_names(tmp_path):
     def vectors(*rows):
         return 200, {"data": [{"index": n, "embedding": row} for n, row in enumerate(rows)]}
 
-    replies = [said(delegate("sums")), vectors([0, 1], [0, 1], [1, 0]), vectors([1, 0])]
+    replies = [said(delegate("sums")), vectors([1, 0]), vectors([1, 0], [0, 1], [0, 1])]
     with api(*replies, said(answer("4")), said(score(5)), said(answer("Four."))) as (url, log):
         (tmp_path / ".env").write_text(
             f"AZURE_OPENAI_ENDPOINT={url}\nAZURE_OPENAI_API_KEY=k\nAZURE_OPENAI_API_VERSION=2024-03-01-preview\n"

@@ -175,7 +175,7 @@ async def test_a_stored_program_gives_way_to_an_edited_file_and_to_mains_needs(t
 async def test_a_search_offers_only_programs_that_can_be_called():
     others = {"fine": HELLO, "broken": chain(action("Fly"), about="greet the user"), "main": HELLO}
     others["start"] = chain(action("ProgramSearch", "greet the user"), about="greet the user")
-    [found] = await results(others=others, entrypoint="start")
+    [found] = await results(others=others, entry="start")
     assert [routine["name"] for routine in found["routines"]] == ["fine"]
 
 

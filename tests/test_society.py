@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from agency import Agent, Budget, Message, Reply, ToolError
+from agency import Agent, Budget, Message, Reply, ToolError, Usage
+from agency._text import share_favouring_last
 from agency.systems import Society
 from agency.testing import Fault
-from agency.tools import Fetch, Python
+from agency.tools import Fetch, Python, Sandbox
 
 from support.helpers import forever, run_python, until
 from support.site import site
@@ -106,7 +107,7 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
     assert "- Ann, who has double_it: " in prompts(client)[-1]
     assert "Ann answered: It is 42." in prompts(client)[-1]
     lee, ann = team.people
-    assert (lee.friends, ann.friends, ann.tools["double_it"].code) == ([ann], [lee], DOUBLER)
+    assert (lee.friends, ann.friends, ann.code) == (("Ann",), ("Lee",), {"double_it": DOUBLER})
     # Ann was not handed the sandbox, so she cannot write code of her own.
     assert (offered(client.requests[0]), offered(client.requests[8])) == (
         ["invite", "talk", "build", "use"],
@@ -122,6 +123,31 @@ async def test_a_new_plan_after_a_failure_does_not_repeat_what_is_finished(mail)
     assert (mail.sent, outcome.stop, len(of_kind(outcome, "skipped"))) == (["one", "two"], "done", 2)
     assert "You used send on 'one', and got: sent one" in prompts(client)[8]
     assert "No such address." in prompts(client)[8]
+
+
+async def test_a_friend_who_gave_up_and_is_asked_again_does_not_repeat_what_they_did(mail):
+    fails = [plan("use", "use"), use("send", "pay"), use("send", "lost"), plan()[0], no("No.")]
+    again = [plan("talk"), talk("Ann"), plan("use"), use("send", "pay")[0], "Paid.", "Done."]
+    steps = [plan("invite", "talk"), invite("Ann", "send"), talk("Ann"), *fails, *again]
+    team, _ = society(*steps, agent={"tools": [mail]}, max_plans=2)
+    assert ((await team.run("Pay.")).stop, mail.sent) == ("done", ["pay"])
+    assert sum("sent pay" in entry for entry in team.people[1].memory) == 1
+
+
+async def test_an_earlier_build_can_be_brought_back():
+    other = "def run(text): pass"
+    first = [plan("build", "build", "talk"), build("f", DOUBLER), build("f", other)]
+    team, _ = society(*first, plan("build"), build("f", DOUBLER), "Done.")
+    await team.run("Go.")
+    assert team.people[0].code == {"f": DOUBLER}
+
+
+async def test_the_agents_own_sandbox_is_used_and_a_helpers_tokens_count():
+    helper, _ = scripted(Reply(Message("assistant", "7"), usage=Usage(100, 1)), name="price")
+    tools = [Sandbox(functions=[helper.as_tool("Gives a price.")])]
+    team, _ = society(plan("use"), use("sandbox", "print(price('tea'))"), "7", agent={"tools": tools})
+    outcome = await team.run("Go.")
+    assert (of_kind(outcome, "tool_end"), outcome.usage) == (["7"], Usage(100, 1))
 
 
 async def test_one_plan_may_do_the_same_thing_twice(mail):
@@ -150,6 +176,7 @@ async def test_a_broken_tool_can_be_built_anew():
         ("build", build("f", "def run(t): return '\0'"), "is not Python"),
         ("build", build("f", "x = 1"), "does not define run"),
         ("build", build("sandbox", DOUBLER), "already have a tool"),
+        ("build", build("计算", DOUBLER), "needs letters"),
         ("invite", invite(" lee "), "is not free"),
         ("invite", invite("user"), "is not free"),
         ("invite", invite("/"), "is not free"),
@@ -236,6 +263,7 @@ async def test_people_remember_within_bounds():
         await team.run("word " * 100)
     assert len(team.people[0].memory) == 200
     assert len(prompts(client)[-1]) < 2000
+    assert share_favouring_last(["old " * 100] * 50 + ["new " * 100], 800)[-1] == "new " * 100
 
 
 async def test_a_cancelled_run_keeps_what_was_done_and_frees_the_society(mail):
@@ -243,7 +271,7 @@ async def test_a_cancelled_run_keeps_what_was_done_and_frees_the_society(mail):
     team, client = society(*steps, agent={"tools": [mail]})
     running = asyncio.create_task(team.run("Send it."))
     await until(lambda: len(client.requests) == 5)
-    with pytest.raises(RuntimeError, match="at work on another message"):
+    with pytest.raises(RuntimeError, match="in the middle of a run"):
         await team.run("Hello?")
     running.cancel()
     await asyncio.wait([running])
@@ -316,3 +344,13 @@ def test_the_command_asks_before_it_uses_the_real_machine(server, tmp_path, flag
     server.add(*plan("use"), *use("python", "open('x', 'w').close()"), *([] if made else plan()), "Done.")
     result = run_python("-m", "agency", *command(server, "--real-machine", *flags, "Go."), cwd=tmp_path)
     assert (result.stdout, (tmp_path / "x").exists()) == ("Done.\n", made)
+
+
+def test_ctrl_c_at_the_question_stops_the_run(server, tmp_path):
+    server.add(*plan("use"), *use("python", "1"))
+    with terminal(*command(server, "--real-machine", "Go."), cwd=tmp_path) as session:
+        session.expect("Run it?")
+        session.type("\x03")
+        session.expect("(stopped)")
+        session.expect("you> ")
+    assert len(server.requests) == 4

@@ -32,7 +32,7 @@ VALUES = [
     FULL,
     Message("user", "", attachments=[IMAGE]),
     Message("tool", "no", tool_call_id="c1", is_error=True),
-    Delta("a", "b"),
+    Delta("a", reasoning="b"),
     Usage(1, 2, cache_read_tokens=3, cache_write_tokens=4, reasoning_tokens=5),
     Reply(FULL, finish="tool_calls", usage=Usage(1), model="m", cached=True, fallback=True),
     Event("text", agent="a", parent="p", text="t", data={"n": 0}),
@@ -127,7 +127,7 @@ def test_errors_cross_processes_with_their_fields():
 
 def test_config_has_a_field_for_each_option():
     fields = {field.name for field in dataclasses.fields(Config)}
-    assert fields == {"name", "client", "conversation", *Options.__annotations__}
+    assert fields == {"name", "client", "conversation", "ancestors", *Options.__annotations__}
 
 
 def test_importing_loads_nothing_heavy_and_opens_no_socket():
@@ -141,3 +141,7 @@ def test_importing_loads_nothing_heavy_and_opens_no_socket():
         print([name for name in heavy.split() if name in sys.modules])
     """)
     assert (result.stdout, result.stderr) == ("[]\n", "")
+
+
+def test_a_message_shows_only_what_is_set():
+    assert repr(Message("user", "Hi", origin="recall")) == "Message('user', 'Hi', origin='recall')"

@@ -9,9 +9,9 @@ from agency.cli._converse import converse
 from agency.cli._options import (
     add_store_arguments,
     add_system_arguments,
-    default_database,
     make_agent,
     make_embedder,
+    microagents_database,
     setting,
     sized_for,
 )
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    path = arguments.db or database()
+    path = arguments.db or microagents_database()
     if arguments.list or arguments.show or arguments.delete:
         if arguments.request:
             raise ValueError("--list, --show and --delete take no request.")
@@ -48,11 +48,12 @@ async def run(arguments: argparse.Namespace) -> int:
         if value := setting(name, alias):
             os.environ[name] = value
     connection: dict[str, Any] = {}
-    if not arguments.model and not setting("AGENCY_MODEL") and (model := setting("OPENAI_MODEL")):
+    as_original = not (arguments.model or arguments.base_url or setting("AGENCY_MODEL"))
+    if as_original and (model := setting("OPENAI_MODEL")):
         provider, connection = original_provider()
         arguments.model = f"{provider}:{model}"
     embedder = make_embedder(arguments)
-    if embedder is None and (model := setting("OPENAI_EMBEDDING")):
+    if embedder is None and as_original and (model := setting("OPENAI_EMBEDDING")):
         provider, more = original_provider()
         embedder = connect_embedder(f"{provider}:{model}", **more)
     tuning: dict[str, Any] = {}
@@ -72,10 +73,6 @@ async def run(arguments: argparse.Namespace) -> int:
         **sized_for(agent),
     )
     return await converse(microagents.run, " ".join(arguments.request), "request> ", view)
-
-
-def database() -> str:
-    return setting("MICROAGENTS_DB_FILENAME") or default_database("microagents")
 
 
 def original_provider() -> tuple[str, dict[str, Any]]:

@@ -54,6 +54,10 @@ def default_database(name: str) -> str:
     return f".agency/{name}.db"
 
 
+def microagents_database() -> str:
+    return setting("MICROAGENTS_DB_FILENAME") or default_database("microagents")
+
+
 def make_agent(
     name: str,
     arguments: argparse.Namespace,

@@ -86,7 +86,7 @@ async def _run(programs: Programs, arguments: argparse.Namespace) -> int:
         agent,
         programs,
         tools=make_tools(arguments, view),
-        entrypoint=arguments.entry,
+        entry=arguments.entry,
         ask_user=None if simulated else asker(view),
         workspace=arguments.workspace,
         path=arguments.db or default_database("programs"),

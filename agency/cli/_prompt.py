@@ -40,14 +40,15 @@ def read_line(prompt: str) -> str | None:
 def read_answer(prompt: str) -> str:
     """Ask on standard error, and return one line. It blocks the loop, so that work waits for the user.
 
-    Ctrl-C, like the end of input, raises `EOFError`.
+    Ctrl-C raises `EOFError`, as the end of input does, and then stops the run as it would have anywhere.
     """
     print(prompt, end="", file=sys.stderr, flush=True)
-    with _on_ctrl_c(signal.default_int_handler):
-        try:
+    try:
+        with _on_ctrl_c(signal.default_int_handler):
             return input().strip()
-        except KeyboardInterrupt:
-            raise EOFError from None
+    except KeyboardInterrupt:
+        signal.raise_signal(signal.SIGINT)
+        raise EOFError from None
 
 
 async def until_ctrl_c(work: Coroutine[Any, Any, object]) -> bool:

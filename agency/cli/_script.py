@@ -72,6 +72,8 @@ def _load_env(path: Path) -> None:
 
     try:
         load_dotenv(path, encoding="utf-8-sig")
+    except UnicodeEncodeError:
+        raise ValueError(f"{path} has characters that this locale cannot hold. Set PYTHONUTF8=1.") from None
     except ValueError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 

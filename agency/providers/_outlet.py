@@ -31,7 +31,7 @@ class Outlet:
         if self._stopped:
             return
         if self.stops or self._held or not (delta.text.isascii() and delta.reasoning.isascii()):
-            delta = Delta(self._release(delta.text), mend(delta.reasoning))
+            delta = Delta(self._release(delta.text), reasoning=mend(delta.reasoning))
         self._sent.append(delta.text)
         if delta.reasoning:
             self._reasoned = True
@@ -48,7 +48,7 @@ class Outlet:
             rest = message.text[sum(map(len, self._sent)) :]
             reasoning = "" if self._reasoned else message.reasoning or ""
             if rest or reasoning:
-                await self._sink(Delta(rest, reasoning))
+                await self._sink(Delta(rest, reasoning=reasoning))
         return reply
 
     def _release(self, piece: str) -> str:

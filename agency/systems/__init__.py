@@ -4,7 +4,9 @@ from agency.systems._run import Outcome
 from agency.systems._task_queue import Task
 from agency.systems.microagents import Microagent, Microagents
 from agency.systems.programs import (
+    Edge,
     Interpreter,
+    Node,
     Optimization,
     Program,
     ProgramError,
@@ -17,9 +19,11 @@ from agency.systems.society import Person, Society
 from agency.systems.tasks import TaskLoop
 
 __all__ = [
+    "Edge",
     "Interpreter",
     "Microagent",
     "Microagents",
+    "Node",
     "Optimization",
     "Outcome",
     "Person",

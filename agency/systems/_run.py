@@ -1,13 +1,16 @@
 """What the systems share: prompts, a step limit, events, usage and a true reason for stopping."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from threading import Lock
 from typing import Any
 
 from agency import (
     Agent,
     BudgetError,
+    BusyError,
     Client,
     Delta,
     Event,
@@ -27,6 +30,7 @@ from agency._loops import call
 from agency._reporting import to_each
 from agency._templates import Template
 from agency._text import mend, shorten
+from agency.agent import running_turn
 from agency.tools._calls import DECLINED
 from agency.tools.tool import as_text
 
@@ -46,7 +50,7 @@ class Outcome:
     answer: str
     stop: str
     usage: Usage
-    events: Sequence[Event]
+    events: Sequence[Event] = field(repr=False)
 
 
 class GaveUp(Exception):
@@ -82,6 +86,19 @@ class System:
         self._on_event = to_each(agent.config.on_event, on_event)
         sources = {**default_prompts, **(prompts or {})}
         self._prompts = {name: Template(name, source) for name, source in sources.items()}
+        self._conversing = Lock()
+
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        """For a system whose runs follow on from one another."""
+        if not self._conversing.acquire(blocking=False):
+            raise BusyError(
+                f"This {type(self).__name__} is in the middle of a run. Wait for it, or make another."
+            )
+        try:
+            yield
+        finally:
+            self._conversing.release()
 
     def _prompt(self, prompt: str, /, **data: Any) -> str:
         return self._prompts[prompt].render(data).strip()
@@ -163,6 +180,8 @@ class Run:
             data = asked.to_dict() | {"is_error": is_error}
             await self._publish(Event("tool_end", agent=who, text=shorten(text, tool.max_chars), data=data))
 
+        caller = self.fork(who)  # An agent that is a tool reports its usage and events to its caller.
+        turn = running_turn.set((caller, caller.config))
         try:
             if not allowed:
                 raise ToolError(DECLINED)
@@ -170,6 +189,8 @@ class Run:
         except ToolError as error:
             await ended(str(error), True)
             raise
+        finally:
+            running_turn.reset(turn)
         await ended(as_text(value), False)
         return value
 

@@ -6,12 +6,17 @@ from agency.tools import Sandbox
 from agency.tools.tool import as_tools
 
 
-def toolkit(agent: Agent, code_tool: Tool | None, fetch: Tool | None) -> tuple[Tool, dict[str, Tool]]:
-    """Return the tool that runs code, and every tool by its name."""
-    web = [] if fetch is None else [fetch]
-    if code_tool is None:
-        code_tool = Sandbox(functions=web)
-    added = as_tools([code_tool, *web])
-    if sole_parameter(added[0]) is None:
-        raise TypeError("code_tool must take one argument, the code, as Sandbox() and Python() do.")
-    return added[0], {tool.name: tool for tool in (*as_tools(agent.config.tools), *added)}
+class Toolkit:
+    """The agent's tools, with one that runs code and, if the user gave it, one that reads the web."""
+
+    def __init__(self, agent: Agent, code_tool: Tool | None, fetch: Tool | None) -> None:
+        own = as_tools(agent.config.tools)
+        web = as_tools([] if fetch is None else [fetch])
+        code_tool = code_tool or next((tool for tool in own if isinstance(tool, Sandbox)), None)
+        [self.code] = as_tools([code_tool or Sandbox(functions=web)])
+        if sole_parameter(self.code) is None:
+            raise TypeError("code_tool must take one argument, the code, as Sandbox() and Python() do.")
+        self.fetch = web[0] if web else None
+        self.code_can_fetch = self.fetch is not None and f"\n{self.fetch.name}(" in self.code.description
+        added = [tool for tool in (self.code, *web) if tool not in own]
+        self.tools = {tool.name: tool for tool in as_tools([*own, *added])}

@@ -89,10 +89,11 @@ class ReAct(System):
         steps = _Steps(run, self._agent.name, self._prompt, structured=self._structured)
         conversation = self._agent.config.conversation
         agent = run.fork(self._agent.name, client=steps, messages=self._history, conversation=conversation)
-        try:
-            return await run.outcome(self._work(run, agent, steps, question))
-        finally:
-            self._history = agent.messages
+        with self._one_at_a_time():
+            try:
+                return await run.outcome(self._work(run, agent, steps, question))
+            finally:
+                self._history = agent.messages
 
     async def _work(self, run: Run, agent: Agent, steps: "_Steps", question: str) -> str:
         agent.listen(self._prompt("question", question=question))

@@ -20,16 +20,35 @@ Vectors = NDArray[np.float32]
 _BATCH = 512  # A failure costs at most this many texts' embeddings.
 
 
+def checked_embedder(embedder: Embedder | None) -> Embedder:
+    if embedder is None:
+        return LocalEmbedder()
+    if not (callable(getattr(embedder, "embed", None)) and getattr(embedder, "model", None)):
+        raise TypeError(
+            "An embedder has a `model` name and `async embed(texts)`, as LocalEmbedder() does. "
+            f"This is {type(embedder).__name__}."
+        )
+    return embedder
+
+
+async def embed(embedder: Embedder, texts: Sequence[str]) -> Vectors:
+    """Return vectors of length one, so that a product is a cosine."""
+    given = await embedder.embed(texts)
+    try:
+        vectors = np.asarray(given, dtype=np.float32)
+    except (ValueError, TypeError):
+        vectors = np.empty(0, dtype=np.float32)
+    if vectors.ndim != 2 or len(vectors) != len(texts) or not (vectors.size and np.isfinite(vectors).all()):
+        raise RequestError(
+            f"The embedder {embedder.model!r} did not return one vector of numbers for each text."
+        )
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), dtype=np.float32)
+
+
 class Store(ABC):
     def __init__(self, embedder: Embedder | None) -> None:
-        if embedder is None:
-            embedder = LocalEmbedder()
-        if not (callable(getattr(embedder, "embed", None)) and getattr(embedder, "model", None)):
-            raise TypeError(
-                "An embedder has a `model` name and `async embed(texts)`, as LocalEmbedder() does. "
-                f"This is {type(embedder).__name__}."
-            )
-        self.embedder = embedder
+        self.embedder = checked_embedder(embedder)
         self._last_query: tuple[str, Vectors] | None = None
         self._checked_size: int | None = None
 
@@ -62,27 +81,14 @@ class Store(ABC):
             await self._put([replace(record, time=now) for record in new], vectors)
 
     async def _embed(self, texts: list[str]) -> Vectors:
-        """Return vectors of length one, so that a product is a cosine."""
-        model = self.embedder.model
-        given = await self.embedder.embed(texts)
-        try:
-            vectors = np.asarray(given, dtype=np.float32)
-        except (ValueError, TypeError):
-            vectors = np.empty(0, dtype=np.float32)
-        if (
-            vectors.ndim != 2
-            or len(vectors) != len(texts)
-            or not (vectors.size and np.isfinite(vectors).all())
-        ):
-            raise RequestError(f"The embedder {model!r} did not return one vector of numbers for each text.")
+        vectors = await embed(self.embedder, texts)
         size = vectors.shape[1]
         if size != self._checked_size:
             held = await self._signature()
             if held is not None:
                 self._refuse_other(held, size)
                 self._checked_size = size
-        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return np.asarray(vectors / np.where(lengths > 0, lengths, 1), dtype=np.float32)
+        return vectors
 
     def _refuse_other(self, held: tuple[str, int], size: int) -> None:
         if held != (self.embedder.model, size):

@@ -5,7 +5,7 @@ The usual order, outside in: Cached, Fallback, Retrying, RateLimiting, Budget, p
 
 from agency.wrappers.budget import Budget, Spent
 from agency.wrappers.cached import Cached
-from agency.wrappers.caches import Cache, DiskCache, MemoryCache, RedisCache
+from agency.wrappers.caches import Cache, DiskCache, MemoryCache, Recordings, RedisCache
 from agency.wrappers.fallback import Fallback
 from agency.wrappers.quota import Quota
 from agency.wrappers.rate_limiting import RateLimiting
@@ -21,6 +21,7 @@ __all__ = [
     "MemoryCache",
     "Quota",
     "RateLimiting",
+    "Recordings",
     "RedisCache",
     "Retrying",
     "Spent",

@@ -50,7 +50,7 @@ class Flight:
             reply = self._task.result()
             message = reply.message
             if sink is not None and not self._deltas and (message.text or message.reasoning):
-                await sink(Delta(message.text, message.reasoning or ""))
+                await sink(Delta(message.text, reasoning=message.reasoning or ""))
         finally:
             self._callers -= 1
             if not self._callers and not self._task.done():

@@ -36,6 +36,9 @@ class Ledger:
         """Apply a change, after those already asked for, without waiting or minding a failure."""
         self.update_blocking(change)
 
+    async def caught_up(self) -> None:
+        """Wait for the changes that have been asked for."""
+
     async def aclose(self) -> None:
         """Close any connection. The next change opens another."""
 

@@ -46,6 +46,9 @@ class _SharedLedger(Ledger):
     def update_later(self, change: Change[object]) -> None:
         self._submit(self._transact, change)
 
+    async def caught_up(self) -> None:
+        await asyncio.wrap_future(self._submit(lambda: None))
+
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._submit(self._disconnect))
 

@@ -98,7 +98,6 @@ class Budget(Wrapper):
             reply = await self.client.complete(request)
             with suppress(RequestError):  # A fallback's model may have no price; the reservation then stands.
                 charged = self._amounts(reply.model if reply.fallback else model, used(reply, expected))
-            return reply
         except BaseException as error:
             charged = self._amounts(model, used(error, expected))
             raise
@@ -106,6 +105,10 @@ class Budget(Wrapper):
             correction = {unit: charged[unit] - reserved[unit] for unit in charged}
             self._ledger.update_later(partial(_add, amounts=correction))
             self._in_flight.discard(this_call)
+        await (
+            self._ledger.caught_up()
+        )  # So that every sharer's `spent` is right once the caller has the reply.
+        return reply
 
     async def aclose(self) -> None:
         """Close the connection to the store, and the client."""
@@ -146,10 +149,14 @@ class Budget(Wrapper):
             unit, spent = shortfall
             if alone or unit == "calls":
                 raise BudgetError(
-                    f"The budget of {self._limits[unit]:.10g} {unit} cannot pay for this call: "
-                    f"{spent:.10g} are spent, and it needs about {least[unit]:.6g}. Raise it to go on."
+                    f"The budget of {_plain(self._limits[unit])} {unit} cannot pay for this call: "
+                    f"{_plain(spent)} are spent, and it needs about {_plain(least[unit])}. Raise it to go on."
                 )
             await asyncio.sleep(_POLL)
+
+
+def _plain(amount: float) -> str:
+    return f"{amount:.8f}".rstrip("0").rstrip(".")
 
 
 def _add(state: State, now: float, *, amounts: _Amounts) -> None:

@@ -33,7 +33,7 @@ class Cached(Wrapper):
 
     Args:
         client: The client to call on a miss.
-        cache: A `MemoryCache`, a `DiskCache`, a `RedisCache`, or any other `Cache`.
+        cache: A `MemoryCache`, a `DiskCache`, a `RedisCache`, `Recordings`, or any other `Cache`.
         ttl: The seconds for which an entry is good. The default is for ever.
         replay_only: Never calls the client: a miss raises `CacheMissError`. It turns a cache into recordings
             for offline tests.
@@ -111,8 +111,9 @@ class Cached(Wrapper):
         if self._replay_only:
             last = shorten(request.messages[-1].text, 200) if request.messages else ""
             raise CacheMissError(
-                f"No reply is recorded for the request that ends with {last!r}. To record one, run it once "
-                "without replay_only."
+                f"No reply is recorded for the request that ends with {last!r}. It was looked for in "
+                f"{self._cache!r}, under {self._namespace or self._provider!r}. A change to any message, "
+                "tool or option makes a new request. To record one, run it once without replay_only."
             )
         reply = await self.client.complete(request)
         if not reply.fallback and (reply.message.text.strip() or reply.message.tool_calls):

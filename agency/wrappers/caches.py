@@ -1,6 +1,7 @@
 """Where `Cached` keeps its entries."""
 
 import asyncio
+import json
 import math
 import os
 import threading
@@ -11,8 +12,10 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
+from urllib.parse import quote
 
 from agency._checks import check_count, import_extra
+from agency._files import write_atomically
 from agency._loops import PerLoop
 from agency.wrappers._redis import REDIS_SCHEMES, Outage, redis_options
 
@@ -89,6 +92,35 @@ class DiskCache:
     async def aclose(self) -> None:
         """Close the database. The next use opens it again."""
         await self._stores.aclose()
+
+
+class Recordings:
+    """A cache to commit with your tests: a folder with a JSON file for each reply. Reading changes nothing.
+
+    Args:
+        path: The folder. It is made when the first reply is stored, and nothing is ever removed from it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Path(path).expanduser().absolute()
+
+    def __repr__(self) -> str:
+        return f"Recordings({str(self._folder)!r})"
+
+    async def get(self, key: str) -> str | None:
+        """Return the value, or None if there is none."""
+        try:
+            return await asyncio.to_thread(self._file(key).read_text, encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+
+    async def set(self, key: str, value: str) -> None:
+        """Store the value."""
+        readable = json.dumps(json.loads(value), indent=1, ensure_ascii=False)
+        await asyncio.to_thread(write_atomically, self._file(key), f"{readable}\n")
+
+    def _file(self, key: str) -> Path:
+        return self._folder / f"{quote(key, safe='')}.json"
 
 
 class RedisCache:

@@ -33,10 +33,11 @@ class Fallback(Wrapper):
         self._others = others
 
     async def complete(self, request: Request) -> Reply:
-        """Return the first reply. If every client fails, the last one's error is raised."""
+        """Return the first reply. If all fail, the last one's error is raised, with a note of each."""
         delivery = Delivery(request)
         client, attempt = self.client, delivery.attempt()
         waiting = list(self._others)
+        failures = []
         while True:
             try:
                 reply = await client.complete(attempt)
@@ -44,7 +45,9 @@ class Fallback(Wrapper):
             except (TransientError, BillingError, ContextOverflowError) as error:
                 if delivery.began and isinstance(error, TransientError):
                     raise delivery.incomplete(error) from error
+                failures.append(f"{client!r} failed: {error}")
                 if delivery.began or not waiting:
+                    error.add_note("\n".join(failures))
                     raise
                 logger.warning("Falling back from %r to %r. %s", client, waiting[0], error)
             client, attempt = waiting.pop(0), replace(delivery.attempt(), model=None, params={})

@@ -62,6 +62,8 @@ class Board:
             text = describe_call(event.text, event.data["arguments"])
         elif event.kind in ("heard", "answer") and event.parent is not None:
             self.cards[event.parent].status = "waiting" if event.kind == "heard" else "working"
+        elif event.kind == "cancelled":
+            self.settle("cancelled", below=card.name)
         elif event.kind == "queue":
             self.tasks = event.data["tasks"]
         elif event.kind == "step":
@@ -72,9 +74,9 @@ class Board:
         if len(self.cards) > _MOST_AGENTS:
             self.cards.clear()
 
-    def settle(self, status: str) -> None:
-        """Give this status to all who were at work when the run ended."""
-        for card in self.cards.values():
+    def settle(self, status: str, below: str | None = None) -> None:
+        """Give this status to all who were at work when the run, or the agent that they worked for, ended."""
+        for _, card in self.tree(below):
             if card.busy:
                 card.status, card.busy = status, False
 

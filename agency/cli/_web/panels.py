@@ -7,8 +7,7 @@ from typing import Any
 import jinja2
 
 from agency._text import shorten
-from agency.cli._micro import database
-from agency.cli._options import default_database
+from agency.cli._options import default_database, microagents_database
 from agency.cli._web.board import Board
 from agency.cli._web.conversation import Conversation
 from agency.systems import Programs, Society
@@ -43,7 +42,7 @@ def graph(programs: Programs, board: Board) -> str:
 
 
 async def stored(society: Conversation) -> str:
-    roster = Roster(database())
+    roster = Roster(microagents_database())
     await roster.add_starters()
     agents = [(a.id, a.uses, a.failures, a.purpose + " (demoted)" * a.demoted) for a in await roster.all()]
     memories: list[tuple[str, str]] = []

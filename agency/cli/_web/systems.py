@@ -6,8 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from agency import Agent
-from agency.cli._micro import database
-from agency.cli._options import default_database, is_local, make_agent, make_embedder, sized_for
+from agency.cli._options import (
+    default_database,
+    is_local,
+    make_agent,
+    make_embedder,
+    microagents_database,
+    sized_for,
+)
 from agency.providers import LocalEmbedder
 from agency.systems import Interpreter, Microagents, Outcome, Program, Programs, ReAct, Society, TaskLoop
 from agency.tools import Fetch, Sandbox
@@ -39,6 +45,8 @@ class Systems:
             self.programs = Programs.load(arguments.programs)
         else:
             self.programs = Programs([Program.parse(_DEFAULT_PROGRAM, "main")])
+        if self.programs.entry not in self.programs:
+            raise ValueError(f"{arguments.programs} has no main.cypher. Name the file to start with.")
         self._embedder = make_embedder(arguments) or LocalEmbedder()
         self._fetch = Fetch() if arguments.allow_web else None
         self._workspace = arguments.workspace
@@ -46,21 +54,21 @@ class Systems:
     def make(self, name: str, agent: Agent, ask: Callable[[str], Awaitable[str]]) -> Runnable:
         """Return a system for one conversation."""
         options: dict[str, Any] = sized_for(agent)
+        web = [] if self._fetch is None else [self._fetch]
         if name == "Agent":
             return _Chat(agent)
         if name == "ReAct":
-            tools = [Sandbox(), *filter(None, [self._fetch])]
-            return ReAct(agent.fork("react"), tools, structured=is_local(agent))
+            return ReAct(agent.fork("react"), [Sandbox(functions=web), *web], structured=is_local(agent))
         if name == "Society":
             return Society(agent.fork("Leader"), fetch=self._fetch, **options)
         options["embedder"] = self._embedder
         if name == "Task loop":  # Under a name of its own, or two tabs would join one objective.
-            worker = agent.fork("tasks", tools=list(filter(None, [self._fetch])))
+            worker = agent.fork("tasks", tools=web)
             return TaskLoop(worker, path=default_database("tasks"), name=os.urandom(8).hex(), **options)
         if name == "Program":
             options |= {"path": default_database("programs"), "workspace": self._workspace}
-            return Interpreter(agent.fork("program"), self.programs, ask_user=ask, **options)
-        return Microagents(agent.fork("prime"), path=database(), fetch=self._fetch, **options)
+            return Interpreter(agent.fork("program"), self.programs, tools=web, ask_user=ask, **options)
+        return Microagents(agent.fork("prime"), path=microagents_database(), fetch=self._fetch, **options)
 
 
 class _Chat:

@@ -155,7 +155,7 @@ class Reader(common.Reader):
                 return self._extend(event["index"], event["delta"])
             case "content_block_start":
                 block = self._blocks[event["index"]] = event["content_block"]
-                return Delta(block.get("text") or "", block.get("thinking") or "")
+                return Delta(block.get("text") or "", reasoning=block.get("thinking") or "")
             case "message_start":
                 self._take(event["message"], event["message"].get("usage"))
             case "message_delta":

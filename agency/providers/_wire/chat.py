@@ -170,7 +170,7 @@ class Reader(common.Reader):
         if not isinstance(text, str):
             raise TypeError("the content is not text")
         self._text.append(text)
-        return Delta(text, reasoning) if text or reasoning else None
+        return Delta(text, reasoning=reasoning) if text or reasoning else None
 
     def _take_finish(self, choice: Json) -> None:
         reason = choice.get("finish_reason")

@@ -13,12 +13,13 @@ from agency._text import normalised, share
 from agency.systems._forms import Brief, form, one_of
 from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._tool_text import describe
-from agency.systems._toolkit import toolkit
+from agency.systems._toolkit import Toolkit
 from agency.systems.microagents._attempt import Attempt
 from agency.systems.microagents._mover import Mover
 from agency.systems.microagents._prompts import PROMPTS
+from agency.systems.microagents._purposes import Purposes
 from agency.systems.microagents._roster import PRIME, Microagent, Roster
-from agency.vectors import Embedder, Record, SQLiteStore
+from agency.vectors import Embedder
 
 _CANDIDATES = 3
 _PASS_MARK = 4
@@ -38,7 +39,7 @@ class Microagents(System):
         agent: The agent to fork. The microagents may use its tools, and its `approve` applies.
         path: A SQLite file for the agents.
         embedder: Compares purposes. The default is `LocalEmbedder()`.
-        code_tool: Runs the code that agents write. The default is a `Sandbox`. `Python()` is the host.
+        code_tool: Runs the code that agents write. The default is the agent's `Sandbox`, or a new one.
         fetch: A `Fetch`, to let agents and the default sandbox read the web.
         starters: Whether to add the starter agents. One that was deleted does not come back.
         reuse_score: An agent is reused if the cosine between its purpose and the wanted one reaches this.
@@ -75,7 +76,8 @@ class Microagents(System):
         check_count("max_moves", max_moves, least=2)
         check_count("max_evolutions", max_evolutions, least=0)
         check_count("context_chars", context_chars)
-        _, self._tools = toolkit(self._agent, code_tool, fetch)
+        toolkit = Toolkit(self._agent, code_tool, fetch)
+        self._tools = toolkit.tools
         if taken := self._tools.keys() & {"delegate", "answer"}:
             raise ValueError(f"A microagent has an action named {taken.pop()!r}, so no tool can be.")
         self._web = fetch is not None
@@ -84,13 +86,12 @@ class Microagents(System):
         self._max_evolutions = max_evolutions
         self._room = context_chars
         self._roster = Roster(path)
-        self._purposes = SQLiteStore(path, embedder=embedder)
+        self._purposes = Purposes(path, embedder)
         self._conversation: deque[str] = deque(maxlen=_REMEMBERED)
         self._mover = Mover(
             prompt=self._prompt,
             delegate=self._delegate,
-            tools=self._tools,
-            fetch=fetch,
+            toolkit=toolkit,
             conversation=self._conversation,
             max_depth=max_depth,
             max_moves=max_moves,
@@ -100,11 +101,12 @@ class Microagents(System):
     async def run(self, request: str) -> Outcome:
         """Give the prime agent a request."""
         run = self._start(request)
-        if self._starters:
-            await self._roster.add_starters()
         prime = Microagent(id=PRIME, purpose=PRIME, prompt=self._prompt("prime"))
-        outcome = await run.outcome(self._lead(Attempt(run, prime, run.goal, self._roster)))
-        self._conversation += [f"User: {run.goal}", f"You: {outcome.answer}"]
+        with self._one_at_a_time():
+            if self._starters:
+                await self._roster.add_starters()
+            outcome = await run.outcome(self._lead(Attempt(run, prime, run.goal, self._roster)))
+            self._conversation += [f"User: {run.goal}", f"You: {outcome.answer}"]
         return outcome
 
     async def agents(self) -> Sequence[Microagent]:
@@ -114,7 +116,7 @@ class Microagents(System):
         return await self._roster.all()
 
     async def delete(self, id: str) -> None:
-        """Remove an agent, and all that it created."""
+        """Remove an agent, and all that it created. An unknown id is ignored."""
         await self._roster.delete(id)
 
     async def _lead(self, prime: Attempt) -> str:
@@ -142,17 +144,13 @@ class Microagents(System):
 
     async def _find(self, caller: Attempt, purpose: str) -> Microagent | None:
         """Return the caller's own child whose purpose is nearest, if that is near enough."""
-        usable = await caller.roster.working_for(caller.agent.id, web=self._web)
-        children = {normalised(child.purpose): child for child in reversed(usable)}
-        if not children or normalised(purpose) in children:
-            return children.get(normalised(purpose))
-        scope = f"purposes/{normalised(caller.agent.purpose)}"
-        await self._purposes.add(Record(key, child.purpose, scope=scope) for key, child in children.items())
-        known = await self._purposes.records(scope)  # Those of deleted and demoted agents too.
-        for near in await self._purposes.search(purpose, scope=scope, k=len(known)):
-            if near.id in children and near.score >= self._reuse_score:
-                return children[near.id]
-        return None
+        children = await caller.roster.working_for(caller.agent.id, web=self._web)
+        if same := [child for child in children if normalised(child.purpose) == normalised(purpose)]:
+            return same[0]
+        if not children:
+            return None
+        place, score = await self._purposes.nearest(purpose, [child.purpose for child in children])
+        return children[place] if score >= self._reuse_score else None
 
     async def _reuse(self, attempt: Attempt) -> str:
         await attempt.emit("reused", prompt=attempt.agent.prompt)
@@ -214,17 +212,18 @@ class Microagents(System):
         raise GaveUp(f"No new agent passed the judge. {attempt.criticism}")
 
     async def _passes(self, attempt: Attempt) -> bool:
-        """Run an agent, and judge what it really did."""
+        """Run an agent, and judge what it really did. A judge that gives up is not the agent's failure."""
         try:
             await self._mover.work(attempt)
+        except GaveUp as error:
+            score, attempt.criticism = 1, str(error)
+        else:
             transcript = share(attempt.transcript, self._room)
             prompt = self._prompt(
                 "judge", purpose=attempt.agent.purpose, request=attempt.request, transcript=transcript
             )
             verdict = await attempt.ask("judge", prompt, _Verdict)
             score, attempt.criticism = verdict.score, verdict.criticism
-        except GaveUp as error:
-            score, attempt.criticism = 1, str(error)
         await attempt.emit("verdict", f"{score}/5. {attempt.criticism}", score=score)
         return bool(score >= _PASS_MARK)
 

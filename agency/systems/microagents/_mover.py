@@ -1,14 +1,15 @@
 """One agent's loop: run a tool, delegate, or answer."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from agency import Tool, ToolError
-from agency._text import one_line, share, shorten
+from agency._text import one_line, share, share_favouring_last, shorten
 from agency.systems._forms import Name, form, one_of
 from agency.systems._tool_text import as_arguments, describe, unfenced
+from agency.systems._toolkit import Toolkit
 from agency.systems.microagents._attempt import Attempt
 from agency.tools.tool import as_text
 
@@ -19,8 +20,7 @@ _AGENTS_SHOWN = 30
 class Mover:
     prompt: Callable[..., str]
     delegate: Callable[[Attempt, str, str], Awaitable[str]]
-    tools: Mapping[str, Tool]
-    fetch: Tool | None
+    toolkit: Toolkit
     conversation: Sequence[str]
     max_depth: int
     max_moves: int
@@ -39,7 +39,7 @@ class Mover:
                 result = await self.delegate(attempt, one_line(move.purpose), move.input)
                 attempt.transcript.append(f"Delegated to {move.purpose}: {move.input}\n{result}")
             else:
-                result = await self._use(attempt, self.tools[move.action], unfenced(move.input))
+                result = await self._use(attempt, self.toolkit.tools[move.action], unfenced(move.input))
                 attempt.transcript.append(f"Ran {move.action}: {move.input}\n{result}")
 
     async def _choose_move(self, attempt: Attempt, number: int) -> Any:
@@ -50,19 +50,20 @@ class Mover:
         elif is_prime:
             actions = ["delegate"] if number == 1 else ["delegate", "answer"]
         elif len(attempt.chain) < self.max_depth:
-            actions = [*self.tools, "delegate", "answer"]
+            actions = [*self.toolkit.tools, "delegate", "answer"]
         else:
-            actions = [*self.tools, "answer"]
-        children = await attempt.roster.working_for(attempt.agent.id, web=self.fetch is not None)
+            actions = [*self.toolkit.tools, "answer"]
+        children = await attempt.roster.working_for(attempt.agent.id, web=self.toolkit.fetch is not None)
         prompt = self.prompt(
             "move",
             prompt=attempt.agent.prompt,
             today=date.today().strftime("%A, %Y-%m-%d"),
-            conversation=share(list(self.conversation), self.room // 4) if is_prime else [],
+            conversation=share_favouring_last(list(self.conversation), self.room // 4) if is_prime else [],
             request=attempt.request,
             transcript=share(attempt.transcript, self.room // 2),
             actions=actions,
-            tools=[describe(tool) for name, tool in self.tools.items() if name in actions],
+            cannot_fetch=attempt.agent.needs_web and not self.toolkit.code_can_fetch,
+            tools=[describe(tool) for name, tool in self.toolkit.tools.items() if name in actions],
             agents=[child.purpose for child in children][:_AGENTS_SHOWN],
         )
         purpose = (
@@ -72,7 +73,9 @@ class Mover:
 
     async def _use(self, attempt: Attempt, tool: Tool, text: str) -> str:
         attempt.tool_calls += 1
-        if self.fetch is not None and (tool is self.fetch or f"{self.fetch.name}(" in text):
+        if self.toolkit.fetch is not None and (
+            tool is self.toolkit.fetch or f"{self.toolkit.fetch.name}(" in text
+        ):
             attempt.used_web = True
         try:
             result = await attempt.run.use(attempt.name, tool, as_arguments(tool, text))

@@ -6,6 +6,9 @@ You answer the user by delegating. Split the request into parts, give each to an
 they report.""",
     "move": """\
 {{ prompt }}
+{% if cannot_fetch %}
+Code cannot call fetch() here, so give each URL to the action of that name.
+{% endif %}
 
 Today is {{ today }}.
 {% if conversation %}

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import tomllib
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
 
 from agency._database import Database
@@ -20,7 +20,12 @@ CREATE TABLE IF NOT EXISTS microagents (
 );
 CREATE TABLE IF NOT EXISTS starters_added (id TEXT PRIMARY KEY);
 """
-_INSERT = "INSERT INTO microagents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT = """
+INSERT INTO microagents VALUES (
+    :id, :parent, :purpose, :prompt, :needs_web, :evolutions, :uses, :failures, :failures_in_a_row,
+    :tool_calls, :last_input
+)
+"""
 _RECORD = """
 UPDATE microagents SET uses = uses + 1, failures = failures + NOT :passed, tool_calls = tool_calls + :calls,
     failures_in_a_row = CASE WHEN :passed THEN 0 ELSE failures_in_a_row + 1 END, last_input = :request
@@ -28,7 +33,8 @@ WHERE id = :id
 """
 _DELETE = """
 WITH RECURSIVE family(id) AS (
-    VALUES (?) UNION SELECT microagents.id FROM microagents JOIN family ON parent = family.id
+    SELECT id FROM microagents WHERE id = ?
+    UNION SELECT microagents.id FROM microagents JOIN family ON parent = family.id
 ) DELETE FROM microagents WHERE id IN family
 """
 
@@ -83,7 +89,7 @@ class Roster:
         return [child for child in children if not child.demoted]
 
     async def add(self, agents: Iterable[Microagent]) -> None:
-        await self._database.write(lambda connection: connection.executemany(_INSERT, map(astuple, agents)))
+        await self._database.write(lambda connection: connection.executemany(_INSERT, map(asdict, agents)))
 
     async def add_starters(self) -> None:
         """Add each starter that this database has never had."""
@@ -92,7 +98,7 @@ class Roster:
         def add(connection: sqlite3.Connection) -> None:
             for id, fields in starters.items():
                 if connection.execute("INSERT OR IGNORE INTO starters_added VALUES (?)", (id,)).rowcount:
-                    connection.execute(_INSERT, astuple(Microagent(id=id, **fields)))
+                    connection.execute(_INSERT, asdict(Microagent(id=id, **fields)))
 
         await self._database.write(add)
 

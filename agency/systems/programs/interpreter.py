@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -38,8 +38,8 @@ class ProgramOutcome(Outcome):
         trace: Every step, as text.
     """
 
-    chat_history: Sequence[Mapping[str, str]]
-    trace: str
+    chat_history: Sequence[Mapping[str, str]] = field(repr=False)
+    trace: str = field(repr=False)
 
 
 class Interpreter(System):
@@ -53,7 +53,7 @@ class Interpreter(System):
         agent: The agent to fork. Its tools and its `approve` apply.
         programs: What `Programs.load` returned, or one `Program`.
         tools: More functions or `Tool`s for actions to name. One may replace a built-in tool.
-        entrypoint: The program to start with, in place of `programs.entry`.
+        entry: The program to start with, in place of `programs.entry`.
         ask_user: A sync or async callable from a question to its answer. Without one, the model answers.
         workspace: The folder that programs may read, search and change. The default is `path` with `.files`
             added, or else a temporary one.
@@ -74,7 +74,7 @@ class Interpreter(System):
         programs: Programs | Program,
         *,
         tools: Sequence[Tool | Callable[..., Any]] = (),
-        entrypoint: str | None = None,
+        entry: str | None = None,
         ask_user: Callable[[str], str | Awaitable[str]] | None = None,
         workspace: str | os.PathLike[str] | None = None,
         path: str | os.PathLike[str] | None = None,
@@ -95,7 +95,7 @@ class Interpreter(System):
         if not isinstance(programs, Programs):
             raise TypeError(f"Interpreter takes Programs.load(path), not {type(programs).__name__}.")
         self._programs = programs
-        self._entry = entrypoint or programs.entry
+        self._entry = entry or programs.entry
         if self._entry not in programs:
             raise ProgramError(
                 f"There is no program {self._entry!r} to start with, only: {', '.join(programs)}."

@@ -8,7 +8,7 @@ from agency import Tool, ToolError
 from agency._text import normalised, one_line, shorten
 from agency.systems._forms import Brief, Name, form, one_of, up_to
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
-from agency.systems.society._people import USER, BuiltTool, Job, Person
+from agency.systems.society._people import USER, BuiltTool, Job, Member
 from agency.tools.tool import as_name, as_text
 
 _TAKES_A_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
@@ -19,7 +19,7 @@ class Setback(Exception):
 
 
 class Actions:
-    def __init__(self, leader: Person, code_tool: Tool, *, max_people: int, max_depth: int) -> None:
+    def __init__(self, leader: Member, code_tool: Tool, *, max_people: int, max_depth: int) -> None:
         self.people = [leader]
         self._code_tool = code_tool
         self._max_people = max_people
@@ -56,9 +56,13 @@ class Actions:
     def key(self, job: Job, action: str, fields: dict[str, Any]) -> str:
         """Return what is equal when two actions are the same."""
         if action == "invite":
-            return f"invite {normalised(fields['name'])}"
-        code = getattr(job.person.tools.get(fields.get("tool", "")), "code", "")  # It may have been rebuilt.
-        return json.dumps([action, code, *(value.strip() for value in fields.values())])
+            return json.dumps([action, normalised(fields["name"]), sorted(fields.get("tools", ()))])
+        # A tool may have been built anew since, so the code that it has now counts too.
+        name = as_name(fields["name"].strip()) if action == "build" else fields.get("tool", "")
+        held = getattr(job.person.tools.get(name), "code", "")
+        if action == "build" and held == unfenced(fields["code"]):
+            held = ""
+        return json.dumps([action, held, *(value.strip() for value in fields.values())])
 
     async def invite(self, job: Job, name: str, persona: str, tools: list[str] | None = None) -> str:
         name = one_line(name.replace("/", " "))  # A slash marks a role.
@@ -66,14 +70,16 @@ class Actions:
         if normalised(name) in map(normalised, taken):
             raise Setback(f"The name {name!r} is not free.")
         handed = {tool: job.person.tools[tool] for tool in tools or ()}
-        guest = Person(name=name, persona=persona, friends=[job.person], tools=handed)
+        guest = Member(name=name, persona=persona, friends=[job.person], tools=handed)
         self.people.append(guest)
         job.person.friends.append(guest)
         await job.run.emit("joined", name, persona, parent=job.person.name, tools=list(handed))
         return f"You invited {name}."
 
     async def build(self, job: Job, name: str, description: str, code: str) -> str:
-        name, code = as_name(name.strip()) or "tool", unfenced(code)
+        name, code = as_name(name.strip()), unfenced(code)
+        if not name.strip("_-"):
+            raise Setback("A tool's name needs letters from a to z.")
         if isinstance(job.person.tools.get(name), Tool):  # One that was built may be built anew.
             raise Setback(f"You already have a tool named {name}.")
         try:

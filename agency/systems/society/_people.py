@@ -1,11 +1,12 @@
 """The people of a society, and one person's work on one message."""
 
 from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from agency import Tool, ToolSpec
-from agency._text import share
+from agency._text import share, share_favouring_last
 from agency.systems._run import Run
 from agency.systems._tool_text import describe
 
@@ -21,23 +22,44 @@ class BuiltTool(ToolSpec):
     code: str
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Person:
-    """A member of a `Society`.
+    """A member of a `Society`, as they were when you looked.
 
     Attributes:
         name: No two people share one.
         persona: Who they were asked to be.
-        friends: Who invited them, and whom they invited.
-        tools: By name. One that was built has its `code`.
+        friends: The names of whoever invited them, and of those whom they invited.
+        tools: The names of their tools.
+        code: The Python of those tools that were built, by name.
         memory: The last 200 things that they heard, did and said.
     """
 
     name: str
     persona: str
-    friends: list["Person"] = field(default_factory=list, repr=False)
+    friends: Sequence[str]
+    tools: Sequence[str]
+    code: Mapping[str, str] = field(repr=False, hash=False)
+    memory: Sequence[str] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Member:
+    name: str
+    persona: str
+    friends: list["Member"] = field(default_factory=list, repr=False)
     tools: dict[str, Tool | BuiltTool] = field(default_factory=dict, repr=False)
     memory: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED), repr=False)
+
+    def as_person(self) -> Person:
+        return Person(
+            name=self.name,
+            persona=self.persona,
+            friends=tuple(friend.name for friend in self.friends),
+            tools=tuple(self.tools),
+            code={name: tool.code for name, tool in self.tools.items() if isinstance(tool, BuiltTool)},
+            memory=tuple(self.memory),
+        )
 
 
 @dataclass(frozen=True)
@@ -48,21 +70,23 @@ class Job:
         waiting: The people who wait for the answer, from the leader to the sender.
         finished: The report of each action that has run, by its key.
         setbacks: Why earlier plans came to nothing.
+        abandoned: What each person had finished when they gave up, for the whole run.
     """
 
     run: Run
-    person: Person
+    person: Member
     message: str
-    waiting: tuple[Person, ...] = ()
+    waiting: tuple[Member, ...] = ()
     finished: list[tuple[str, str]] = field(default_factory=list)
     setbacks: list[str] = field(default_factory=list)
+    abandoned: dict[Member, list[tuple[str, str]]] = field(default_factory=dict)
 
     @property
     def sender(self) -> str:
         return self.waiting[-1].name if self.waiting else USER
 
     @property
-    def free_friends(self) -> dict[str, Person]:
+    def free_friends(self) -> dict[str, Member]:
         """Those who are not waiting for this very answer. To talk to one who is would never end."""
         return {friend.name: friend for friend in self.person.friends if friend not in self.waiting}
 
@@ -77,7 +101,7 @@ class Job:
             "persona": self.person.persona,
             "friends": friends,
             "tools": [f"- {describe(tool)}" for tool in self.person.tools.values()],
-            "memory": share(list(self.person.memory), room // 4),
+            "memory": share_favouring_last(list(self.person.memory), room // 4),
             "sender": self.sender,
             "message": self.message,
             "finished": share([report for _, report in self.finished], room // 2),

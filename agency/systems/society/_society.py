@@ -6,12 +6,11 @@ from typing import Any
 
 from agency import Agent, Event, Tool
 from agency._checks import check_count
-from agency.errors import BusyError
 from agency.systems._forms import Brief, form, one_of, up_to
 from agency.systems._run import GaveUp, Outcome, System
-from agency.systems._toolkit import toolkit
+from agency.systems._toolkit import Toolkit
 from agency.systems.society._actions import Actions, Setback
-from agency.systems.society._people import Job, Person
+from agency.systems.society._people import Job, Member, Person
 from agency.systems.society._prompts import PROMPTS
 
 _LONGEST_PLAN = 5
@@ -27,7 +26,7 @@ class Society(System):
 
     Args:
         agent: The agent to fork. The leader has its name and its tools, and its `approve` applies.
-        code_tool: Runs the code that people write. The default is a `Sandbox`. `Python()` is the host.
+        code_tool: Runs the code that people write. The default is the agent's `Sandbox`, or a new one.
         fetch: A `Fetch`, to let people and the default sandbox read the web.
         max_people: The most people, the leader included.
         max_depth: The most people who may be waiting, one on another, for an answer.
@@ -57,38 +56,32 @@ class Society(System):
         check_count("max_depth", max_depth)
         check_count("max_plans", max_plans)
         check_count("context_chars", context_chars)
-        code_tool, tools = toolkit(self._agent, code_tool, fetch)
-        self._leader = Person(name=self._agent.name, persona=self._prompt("leader"), tools={**tools})
-        self._actions = Actions(self._leader, code_tool, max_people=max_people, max_depth=max_depth)
+        toolkit = Toolkit(self._agent, code_tool, fetch)
+        self._leader = Member(name=self._agent.name, persona=self._prompt("leader"), tools={**toolkit.tools})
+        self._actions = Actions(self._leader, toolkit.code, max_people=max_people, max_depth=max_depth)
         self._max_plans = max_plans
         self._room = context_chars
-        self._busy = False
 
     @property
     def people(self) -> Sequence[Person]:
         """The leader, then the others in the order in which they joined."""
-        return tuple(self._actions.people)
+        return tuple(member.as_person() for member in self._actions.people)
 
     async def run(self, message: str) -> Outcome:
         """Give the leader a message, and wait for the answer."""
         run = self._start(message)
-        if self._busy:
-            raise BusyError("This Society is at work on another message. Wait for it, or make another.")
-        self._busy = True
-        try:
+        with self._one_at_a_time():
             return await run.outcome(self._answer(Job(run, self._leader, run.goal)))
-        finally:
-            self._busy = False
 
     async def _answer(self, job: Job) -> str:
         await job.emit("heard", job.message, persona=job.person.persona)
-        said = []
+        said, remembered = [], len(job.finished)
         try:
             await self._work(job)
             answer: str = await self._ask(job, "writer", "reply")
             said.append(f"You replied: {answer}")
         finally:  # What was done stays done, however the work ends.
-            reports = [report for _, report in job.finished]
+            reports = [report for _, report in job.finished[remembered:]]
             job.person.memory.extend([f"{job.sender} said: {job.message}", *reports, *said])
         await job.emit("answer", answer)
         return answer
@@ -145,7 +138,11 @@ class Society(System):
         job.finished.append((key, report))
 
     async def _talk(self, job: Job, to: str, message: str) -> str:
-        answer = await self._answer(Job(job.run, job.free_friends[to], message, (*job.waiting, job.person)))
+        friend = job.free_friends[to]
+        finished = job.abandoned.setdefault(friend, [])  # One who is asked again does not repeat these.
+        waiting = (*job.waiting, job.person)
+        answer = await self._answer(Job(job.run, friend, message, waiting, finished, abandoned=job.abandoned))
+        del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
 
     async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:

@@ -1,0 +1,149 @@
+"""Files as each release wrote them. Never rewrite one: for a new version of a format, add a folder."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from agency import (
+    Agent,
+    Attachment,
+    Budget,
+    BudgetError,
+    Cached,
+    DiskCache,
+    Message,
+    Quota,
+    RateLimiting,
+    Recordings,
+    RedisCache,
+    Request,
+    Spent,
+    ToolCall,
+    ToolSpec,
+    Usage,
+)
+from agency.providers import OpenAI
+from agency.systems import Microagents, Optimization, TaskLoop
+from agency.testing import ScriptedClient
+from agency.vectors import ChromaStore, SQLiteStore
+
+from support.helpers import ask
+from support.systems import Words, action, chain, filled, interpreting, of_kind, prompts, scripted
+
+HISTORY = (
+    Message("system", "Earlier: a greeting.", origin="summary"),
+    Message("user", "Café ☕?", attachments=[Attachment(b"\x89PNG", "image/png")]),
+    Message("assistant", "", tool_calls=[ToolCall("c1", "look", '{"at": 1}')], reasoning="Hm."),
+    Message("tool", "Error: Too dark.", tool_call_id="c1", is_error=True),
+    Message("assistant", "Perhaps.", provider_data={"signature": "abc"}),
+)
+REQUEST = Request(
+    messages=HISTORY,
+    tools=[ToolSpec(name="look", description="Looks.", schema={"type": "object"})],
+    tool_choice="auto",
+    output_schema={"type": "object"},
+    max_tokens=9,
+    temperature=0.5,
+    stop=["x"],
+    params={"seed": 1},
+    sample=2,
+)
+OPTIMISED = chain(action("Speak", prompt="Tell"))
+
+
+def provider():
+    """Never called. Its endpoint, format, model and params are part of a cache key."""
+    return OpenAI(base_url="http://127.0.0.1:9/v1", model="m", params={"top_p": 1})
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("stored") / "1", tmp_path / "copy")
+
+
+def test_a_history(stored):
+    agent, _ = scripted()
+    agent.load(stored / "history.json")
+    assert (agent.messages, agent.config.conversation) == (HISTORY, "child")
+    assert [name for name, _ in agent.config.ancestors] == ["parent"]
+
+
+@pytest.mark.parametrize("kind", ["disk", "recordings", pytest.param("redis", marks=pytest.mark.integration)])
+async def test_a_cache(stored, kind, request):
+    if kind == "redis":
+        import redis
+
+        [entry] = (stored / "recordings").iterdir()
+        with redis.Redis.from_url(url := request.getfixturevalue("redis_url")) as server:
+            server.set(f"agency:cache:{entry.stem}", entry.read_bytes())
+        cache = RedisCache(url)
+    else:
+        cache = {"disk": DiskCache, "recordings": Recordings}[kind](stored / kind)
+    async with Cached(provider(), cache, replay_only=True) as client:
+        reply = await client.complete(REQUEST)
+    assert (reply.message, reply.usage) == (HISTORY[-1], Usage(7, 2, reasoning_tokens=1))
+
+
+async def test_a_budget_and_a_quota(stored):
+    async with Budget(ScriptedClient(), calls=1, store=stored / "limits.db", name="all") as budget:
+        assert budget.spent == Spent(calls=1, tokens=9, usd=0.000011)
+        with pytest.raises(BudgetError):
+            await budget.complete(ask())
+    quota = Quota(requests=1, store=stored / "limits.db")  # Its window has long passed.
+    async with RateLimiting(ScriptedClient("ok"), quota=quota) as client:
+        assert (await client.complete(ask())).message.text == "ok"
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "chroma"])
+async def test_a_vector_store(stored, kind):
+    embedder = Words(size=16)
+    if kind == "chroma":
+        with zipfile.ZipFile(stored / "chroma.zip") as archive:
+            archive.extractall(stored / "chroma")
+        store = ChromaStore(stored / "chroma", embedder=embedder)
+    else:
+        store = SQLiteStore(stored / "systems.db", embedder=embedder)
+    best, other = await store.search("red apples", scope="fruit")
+    assert (best.id, best.text, best.data, other.id) == ("a", "red apples", {"n": 1}, "b")
+    assert (best.score, embedder.seen) == (pytest.approx(1), ["red apples"])
+
+
+async def test_a_task_loop_resumes(stored):
+    agent, client = scripted("Juice.", filled(lacking="-", met=True, tasks=[]), "Both.")
+    loop = TaskLoop(agent, path=stored / "systems.db", embedder=Words(size=16))
+    assert (await loop.run("Picnic")).answer == "Both."
+    assert "Bread." in prompts(client)[0]
+    assert [(t.id, t.text, t.result) for t in await loop.tasks("Picnic")] == [
+        (1, "Food", "Bread."),
+        (2, "Drink", "Juice."),
+    ]
+
+
+async def test_written_programs_and_past_actions(stored):
+    main = chain(action("PastActionSearch", "hello again"), action("CallProgram", "greet"))
+    interpreter, _ = interpreting(main, path=stored / "systems.db", embedder=Words(size=16))
+    outcome = await interpreter.run("Go.")
+    assert outcome.answer == "Stored greeting."
+    assert "hello again" in of_kind(outcome, "tool_end")[0].partition("past_actions")[2]
+
+
+async def test_an_optimization_still_fits_its_node(stored):
+    found = Optimization.load(stored / "optimization.json")
+    interpreter, client = interpreting(OPTIMISED, "New.", optimization=found)
+    await interpreter.run("Go.")
+    assert (found.before, client.requests[0].messages[1]) == (1, Message("assistant", "Old."))
+
+
+async def test_microagents(stored):
+    answer = filled(action="answer", input="hat")
+    moves = [filled(action="delegate", purpose="rhyme, words", input="cat"), answer]
+    client = ScriptedClient(*moves, filled(criticism="-", score=5), answer)
+    embedder = Words(size=16)
+    team = Microagents(Agent("a", client=client), path=stored / "systems.db", embedder=embedder)
+    assert (await team.run("Go.")).stop == "done"
+    agents = {agent.purpose: agent for agent in await team.agents()}
+    assert (agents["rhyme words"].prompt, agents["rhyme words"].uses) == ("Rhyme it.", 3)
+    assert "wiki" not in [agent.id for agent in agents.values()]
+    assert "rhyme words" not in embedder.seen
