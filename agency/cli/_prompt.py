@@ -42,9 +42,9 @@ def read_answer(prompt: str) -> str:
 
     Ctrl-C raises `EOFError`, as the end of input does, and then stops the run as it would have anywhere.
     """
-    print(prompt, end="", file=sys.stderr, flush=True)
     try:
         with _on_ctrl_c(signal.default_int_handler):
+            print(prompt, end="", file=sys.stderr, flush=True)
             return input().strip()
     except KeyboardInterrupt:
         signal.raise_signal(signal.SIGINT)

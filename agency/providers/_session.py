@@ -70,7 +70,7 @@ class Session:
         self._client = make_client(http_client=transport, max_retries=0, timeout=plain)
         # The SDKs describe the machine in these. That is telemetry, and every header costs time.
         names = [name for name in self._client.default_headers if name.lower().startswith("x-stainless")]
-        names += ["x-stainless-retry-count", "x-stainless-read-timeout"]
+        names += ["x-stainless-retry-count", "x-stainless-read-timeout", "x-stainless-timeout"]
         headers = dict.fromkeys(names, sdk.Omit()) | dict(headers)
         self._plain_options = {"headers": headers}
         self._stream_options = {"headers": headers, "timeout": streamed}
