@@ -37,10 +37,10 @@ def read_line(prompt: str) -> str | None:
                 return None
 
 
-def read_answer(prompt: str) -> str:
+async def read_answer(prompt: str) -> str:
     """Ask on standard error, and return one line. It blocks the loop, so that work waits for the user.
 
-    Ctrl-C raises `EOFError`, as the end of input does, and then stops the run as it would have anywhere.
+    The end of input raises `EOFError`. Ctrl-C stops the run, as it would anywhere else.
     """
     try:
         with _on_ctrl_c(signal.default_int_handler):
@@ -48,6 +48,7 @@ def read_answer(prompt: str) -> str:
             return input().strip()
     except KeyboardInterrupt:
         signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0)  # The cancellation lands here, before the run can make another call.
         raise EOFError from None
 
 

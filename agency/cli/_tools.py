@@ -60,13 +60,13 @@ def make_tools(arguments: argparse.Namespace, view: TerminalView) -> list[Tool]:
 def asker(view: TerminalView) -> Callable[[str], Awaitable[str]]:
     async def ask(question: str) -> str:
         with view.paused():  # The view has just shown the question.
-            return read_answer("> ")
+            return await read_answer("> ")
 
     return ask
 
 
-def approver(arguments: argparse.Namespace, view: TerminalView) -> Callable[[ToolCall], bool]:
-    def approve(call: ToolCall) -> bool:
+def approver(arguments: argparse.Namespace, view: TerminalView) -> Callable[[ToolCall], Awaitable[bool]]:
+    async def approve(call: ToolCall) -> bool:
         if arguments.yes or call.name not in _ON_THE_HOST:
             return True
         # Shown whole, and with anything invisible spelled out, since this is what the user agrees to.
@@ -75,7 +75,7 @@ def approver(arguments: argparse.Namespace, view: TerminalView) -> Callable[[Too
         with view.paused():
             print(f"The model wants to run this on your machine: {shown}", file=sys.stderr)
             try:
-                return read_answer("Run it? [y/N] ").lower() in ("y", "yes")
+                return (await read_answer("Run it? [y/N] ")).lower() in ("y", "yes")
             except EOFError:
                 return False
 
