@@ -4,6 +4,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [wide.css]
 plugins:
   - search
   - mkdocstrings:
@@ -12,6 +13,7 @@ plugins:
           options:
             show_root_heading: true
             show_root_full_path: false
+            show_bases: false
             show_source: false
             separate_signature: true
             merge_init_into_class: true

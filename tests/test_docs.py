@@ -4,13 +4,16 @@ import ast
 import asyncio
 import inspect
 import re
+import shlex
+import shutil
 
 import pytest
 
-from agency import ToolCall
-from agency.testing import FakeServer
+from agency import Agent, ToolCall
+from agency.cli._main import make_parser
+from agency.testing import FakeServer, ScriptedClient
 
-from support.helpers import ROOT
+from support.helpers import ROOT, run_python
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -57,3 +60,41 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch, request):
             monkeypatch.setenv(variable, server.url)
         asyncio.run(run())
     assert len(server.requests) >= len(script)
+
+
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for page in sorted(ROOT.glob("docs/*.md"))
+    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    for line in re.findall(r"(?:^|\| )agency (.*)", block, re.MULTILINE)
+]
+COMMAND_SCRIPTS = {
+    "react": ["Final Answer: 5"],
+    "tasks": SCRIPTS["tasks.md"],
+    "program": SCRIPTS["programs.md"],
+    "society": SCRIPTS["society.md"],
+    "micro": [
+        SCRIPTS["microagents.md"][0].replace("Calculate", "Calculate with"),
+        *SCRIPTS["microagents.md"][1:],
+    ],
+}
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=lambda words: " ".join(words[:2]))
+def test_the_commands_on_a_page_run(words, tmp_path):
+    if words[0] == "web":  # It never ends. test_web.py runs it.
+        assert make_parser().parse_args(words).model
+        return
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    with FakeServer(*COMMAND_SCRIPTS.get(words[0], []), default="Fine.") as server:
+        env = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.url, "AGENCY_MODEL": "openai:m"}
+        result = run_python("-m", "agency", *words, stdin="Hello.", cwd=tmp_path, env=env)
+    assert (result.returncode, bool(result.stdout)) == (0, True), result.stderr
+
+
+def test_the_history_that_is_shown_loads(tmp_path):
+    shown = re.search(r"```json\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "history.json").write_text(shown)
+    agent = Agent("a", client=ScriptedClient())
+    agent.load(tmp_path / "history.json")
+    assert agent.messages[0].text == "Hello"
