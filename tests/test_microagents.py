@@ -353,12 +353,13 @@ def test_a_second_process_reuses_an_agent_with_no_creation_call_and_the_command_
 
     listed = command("--list", cwd=tmp_path).stdout
     assert f"{made.id}   rhyme (uses: 2, failures: 0)\n" in listed
+    assert command("list", cwd=tmp_path).stdout == listed
     assert "Wikipedia (uses: 0, failures: 0, needs --allow-web)" in listed
     assert command("--show", made.id, cwd=tmp_path).stdout.endswith(
         "last_input: cat\ndemoted: False\n\nrhyme 2\n"
     )
     assert command("--delete", "wiki", cwd=tmp_path).stdout == "Agents deleted: 1\n"
-    assert command("--show", "wiki", cwd=tmp_path).stderr.startswith("error: There is no agent 'wiki'.")
+    assert command("show", "wiki", cwd=tmp_path).stderr.startswith("error: There is no agent 'wiki'.")
 
 
 def test_the_command_honours_the_originals_azure_names(tmp_path):

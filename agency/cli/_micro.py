@@ -38,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace) -> int:
     path = arguments.db or microagents_database()
+    match arguments.request:  # Without their dashes, these must not be sent to a model as requests.
+        case ["list"]:
+            arguments.list, arguments.request = True, []
+        case ["show", id]:
+            arguments.show, arguments.request = id, []
+        case ["delete", id]:
+            arguments.delete, arguments.request = id, []
     if arguments.list or arguments.show or arguments.delete:
         if arguments.request:
             raise ValueError("--list, --show and --delete take no request.")
