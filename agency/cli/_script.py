@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agency._text import printable
+from agency._text import one_line, printable
 from agency.errors import AgencyError
 from agency.providers import connect
 from agency.providers._base import Provider
@@ -43,7 +43,7 @@ def note(text: str) -> None:
     """Write one line to standard error."""
     if _mid_line and sys.stdout.isatty():
         show("\n")
-    print(printable(" ".join(text.split())), file=sys.stderr, flush=True)
+    print(printable(one_line(text)), file=sys.stderr, flush=True)
 
 
 def run_script(main: Callable[[], Coroutine[Any, Any, int | None]]) -> NoReturn:

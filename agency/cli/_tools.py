@@ -27,9 +27,17 @@ def add_tool_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument("--yes", action="store_true", help="run python and bash commands without asking")
 
 
+def add_web_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--allow-web", action="store_true", help="let agents read public web pages")
+
+
+def allowed_fetch(arguments: argparse.Namespace) -> Fetch | None:
+    return Fetch() if arguments.allow_web else None
+
+
 def add_code_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of a system whose agents write code."""
-    parser.add_argument("--allow-web", action="store_true", help="let agents read public web pages")
+    add_web_argument(parser)
     parser.add_argument("--real-machine", action="store_true", help="run their code outside the sandbox")
     parser.add_argument("--yes", action="store_true", help="run it there without asking")
 
@@ -37,7 +45,7 @@ def add_code_arguments(parser: argparse.ArgumentParser) -> None:
 def code_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "code_tool": Python() if arguments.real_machine else None,
-        "fetch": Fetch() if arguments.allow_web else None,
+        "fetch": allowed_fetch(arguments),
     }
 
 

@@ -144,9 +144,8 @@ class Session:
                 if reader.closed:
                     break
             if reader.closed:
-                with suppress(
-                    TimeoutError
-                ):  # Only a body that was read to its end leaves a reusable connection.
+                # Only a body that was read to its end leaves a reusable connection.
+                with suppress(TimeoutError):
                     async with asyncio.timeout(_DRAIN_TIMEOUT):
                         async for _ in events:
                             pass

@@ -105,9 +105,8 @@ class Budget(Wrapper):
             correction = {unit: charged[unit] - reserved[unit] for unit in charged}
             self._ledger.update_later(partial(_add, amounts=correction))
             self._in_flight.discard(this_call)
-        await (
-            self._ledger.caught_up()
-        )  # So that every sharer's `spent` is right once the caller has the reply.
+        # So that every sharer's `spent` is right once the caller has the reply.
+        await self._ledger.caught_up()
         return reply
 
     async def aclose(self) -> None:

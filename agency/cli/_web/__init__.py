@@ -7,6 +7,7 @@ import socket
 from agency._checks import import_extra
 from agency.cli._options import add_agent_arguments, add_embedder_argument
 from agency.cli._script import note
+from agency.cli._tools import add_web_argument
 
 _LOOPBACK = ["127.0.0.1", "localhost"]
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workspace", default="workspace", metavar="FOLDER", help="where programs keep files"
     )
-    parser.add_argument("--allow-web", action="store_true", help="let agents read public web pages")
+    add_web_argument(parser)
     add_embedder_argument(parser)
     add_agent_arguments(parser)
 

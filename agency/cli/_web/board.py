@@ -21,7 +21,7 @@ _AT_REST = {
     "demoted": "demoted",
     "stop": "idle",
 }
-_AT_WORK = {"tool_start": "running a tool", "question": "asking you", "delegate": "waiting"}
+_STATUSES = _AT_REST | {"tool_start": "running a tool", "question": "asking you", "delegate": "waiting"}
 
 
 @dataclass
@@ -51,11 +51,12 @@ class Board:
             label = event.data["role"]
             card.busy = label != "assistant"
             card.status = "thinking" if card.busy else "idle"
-            card.prompt = card.prompt if label != "user" else text
+            if label == "user":
+                card.prompt = text
         elif event.kind == "verdict":
             card.status, card.busy = f"scored {event.data['score']}/5", False
         else:
-            card.status = (_AT_REST | _AT_WORK).get(event.kind, "working")
+            card.status = _STATUSES.get(event.kind, "working")
             card.busy = event.kind not in _AT_REST
             card.prompt = event.data.get("prompt") or event.data.get("persona") or card.prompt
         if event.kind == "tool_start":

@@ -14,9 +14,10 @@ from agency.cli._options import (
     microagents_database,
     sized_for,
 )
+from agency.cli._tools import allowed_fetch
 from agency.providers import LocalEmbedder
 from agency.systems import Interpreter, Microagents, Outcome, Program, Programs, ReAct, Society, TaskLoop
-from agency.tools import Fetch, Sandbox
+from agency.tools import Sandbox
 from agency.wrappers._base import find_provider
 
 NAMES = ("Agent", "ReAct", "Task loop", "Program", "Society", "Microagents")
@@ -48,7 +49,7 @@ class Systems:
         if self.programs.entry not in self.programs:
             raise ValueError(f"{arguments.programs} has no main.cypher. Name the file to start with.")
         self._embedder = make_embedder(arguments) or LocalEmbedder()
-        self._fetch = Fetch() if arguments.allow_web else None
+        self._fetch = allowed_fetch(arguments)
         self._workspace = arguments.workspace
 
     def make(self, name: str, agent: Agent, ask: Callable[[str], Awaitable[str]]) -> Runnable:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agency.systems._run import Run
+from agency.systems._toolkit import Toolkit
 from agency.systems.microagents._roster import Microagent, Roster
 
 
@@ -39,6 +40,10 @@ class Attempt:
     def chain(self) -> list[Microagent]:
         """The agents at work, from the one that the prime agent called to this one."""
         return [] if self.caller is None else [*self.caller.chain, self.agent]
+
+    async def children(self, toolkit: Toolkit) -> list[Microagent]:
+        """Return the agents that it has created and that can work with these tools."""
+        return await self.roster.working_for(self.agent.id, web=toolkit.fetch is not None)
 
     async def ask(self, role: str, prompt: str, output: object = None, **overrides: Any) -> Any:
         return await self.run.ask(role, prompt, output, owner=self.name, **overrides)

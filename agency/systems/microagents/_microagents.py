@@ -76,11 +76,9 @@ class Microagents(System):
         check_count("max_moves", max_moves, least=2)
         check_count("max_evolutions", max_evolutions, least=0)
         check_count("context_chars", context_chars)
-        toolkit = Toolkit(self._agent, code_tool, fetch)
-        self._tools = toolkit.tools
-        if taken := self._tools.keys() & {"delegate", "answer"}:
+        self._toolkit = Toolkit(self._agent, code_tool, fetch)
+        if taken := self._toolkit.tools.keys() & {"delegate", "answer"}:
             raise ValueError(f"A microagent has an action named {taken.pop()!r}, so no tool can be.")
-        self._web = fetch is not None
         self._starters = starters
         self._reuse_score = reuse_score
         self._max_evolutions = max_evolutions
@@ -91,7 +89,7 @@ class Microagents(System):
         self._mover = Mover(
             prompt=self._prompt,
             delegate=self._delegate,
-            toolkit=toolkit,
+            toolkit=self._toolkit,
             conversation=self._conversation,
             max_depth=max_depth,
             max_moves=max_moves,
@@ -144,7 +142,7 @@ class Microagents(System):
 
     async def _find(self, caller: Attempt, purpose: str) -> Microagent | None:
         """Return the caller's own child whose purpose is nearest, if that is near enough."""
-        children = await caller.roster.working_for(caller.agent.id, web=self._web)
+        children = await caller.children(self._toolkit)
         if same := [child for child in children if normalised(child.purpose) == normalised(purpose)]:
             return same[0]
         if not children:
@@ -190,7 +188,7 @@ class Microagents(System):
         """Write a candidate, and improve it until it passes. Return the attempt that did."""
         await attempt.emit("candidate", f"number {number + 1}")
         about = {"purpose": attempt.agent.purpose, "request": attempt.request}
-        tools = [describe(tool) for tool in self._tools.values()]
+        tools = [describe(tool) for tool in self._toolkit.tools.values()]
         brief = self._prompt("create", **about, tools=tools, number=number)
         for evolutions in range(self._max_evolutions + 1):
             if attempt.run.steps_left <= 0:

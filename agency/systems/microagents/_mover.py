@@ -53,7 +53,7 @@ class Mover:
             actions = [*self.toolkit.tools, "delegate", "answer"]
         else:
             actions = [*self.toolkit.tools, "answer"]
-        children = await attempt.roster.working_for(attempt.agent.id, web=self.toolkit.fetch is not None)
+        children = await attempt.children(self.toolkit)
         prompt = self.prompt(
             "move",
             prompt=attempt.agent.prompt,

@@ -9,7 +9,7 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
 from agency import AgencyError
-from agency._text import mend
+from agency._text import mend, one_line
 
 _GRAMMAR = r"""
 start: (CREATE path ("," path)* ","? ";"?)+
@@ -173,5 +173,5 @@ def _explain(error: UnexpectedInput) -> ProgramError:
     words = sorted(
         _IN_WORDS.get(name) or f"'{_parser().get_terminal(name).pattern.value}'" for name in expected
     )
-    shown = repr(" ".join(found[:40].split())) if found else "the end of the text"
+    shown = repr(one_line(found[:40])) if found else "the end of the text"
     return ProgramError(f"Expected {' or '.join(words)}, but found {shown}.", line=line)

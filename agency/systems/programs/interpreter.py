@@ -260,7 +260,8 @@ class Interpreter(System):
 
     def _check(self, first: Program, programs: Mapping[str, Program]) -> None:
         """Raise `ProgramError` if a run of this program could come to a tool or a program that is missing."""
+        known = BUILT_IN.keys() | self._tools.keys()
         for program in with_dependencies(first, programs):
             for node in program._reachable:
-                if node.tool and simplified(node.tool) not in BUILT_IN | self._tools:
+                if node.tool and simplified(node.tool) not in known:
                     raise program._error(node, f"There is no tool {node.tool!r}.")

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from agency._text import mend, printable
+from agency._text import mend, one_line, printable
 from agency.systems.programs._cypher import Declaration, Edge, ProgramError, read_graph
 
 MAX_CHARS = 256_000
@@ -245,5 +245,5 @@ def _ignored(declared: Declaration) -> list[str]:
 
 def _escaped(text: str) -> str:
     """Write a label so that Mermaid reads no syntax, Markdown or HTML in it."""
-    plain = " ".join(printable(text).split())
+    plain = one_line(printable(text))
     return re.sub(r"[^A-Za-z0-9 ,.?!'\x80-\U0010ffff]", lambda found: f"#{ord(found[0])};", plain)
