@@ -73,9 +73,8 @@ class Mover:
 
     async def _use(self, attempt: Attempt, tool: Tool, text: str) -> str:
         attempt.tool_calls += 1
-        if self.toolkit.fetch is not None and (
-            tool is self.toolkit.fetch or f"{self.toolkit.fetch.name}(" in text
-        ):
+        fetch = self.toolkit.fetch
+        if fetch is not None and (tool is fetch or f"{fetch.name}(" in text):
             attempt.used_web = True
         try:
             result = await attempt.run.use(attempt.name, tool, as_arguments(tool, text))
