@@ -25,7 +25,7 @@ from agency.errors import (
 )
 from agency.events import Event
 from agency.memory import BufferMemory, SummarizerMemory, TokenBufferMemory, VectorMemory
-from agency.messages import Attachment, Message, ToolCall
+from agency.messages import Attachment, Citation, Message, ToolCall
 from agency.record import CallRecord, Preview, Price, ToolRecord, TurnRecord
 from agency.templated import Templated
 from agency.tokens import NaiveTokenCounter, TiktokenCounter, estimate_tokens
@@ -60,6 +60,7 @@ __all__ = [
     "CacheMissError",
     "Cached",
     "CallRecord",
+    "Citation",
     "Client",
     "Config",
     "ContextOverflowError",

@@ -21,7 +21,7 @@ from agency.errors import BusyError, Paused
 from agency.events import Event
 from agency.messages import Attachment, Message, ToolCall
 from agency.record import Preview, TurnRecord
-from agency.tools.tool import Tool, as_name, as_tools
+from agency.tools.tool import Tool, as_agent_tools, as_name
 
 T = TypeVar("T")
 
@@ -327,5 +327,5 @@ def _with_options(config: Config, options: Mapping[str, Any], client: Client | N
         if value is None:
             del values[name]
         else:
-            values[name] = as_tools(value) if name == "tools" else value
+            values[name] = as_agent_tools(value) if name == "tools" else value
     return Config(**values)

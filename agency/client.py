@@ -2,14 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, get_args
 
+from agency._util.checks import check_choice
 from agency._util.fields import read_fields, without_unset
 from agency.messages import Message
 
-Finish = Literal["stop", "length", "tool_calls", "refusal"]
+Finish = Literal["stop", "length", "tool_calls", "refusal", "unfinished"]
+Effort = Literal["none", "low", "medium", "high"]
 
-_FINISHES = ("stop", "length", "tool_calls", "refusal")
+EFFORTS = get_args(Effort)
+_FINISHES = get_args(Finish)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,27 @@ class ToolSpec:
     def from_dict(cls, data: Mapping[str, Any]) -> "ToolSpec":
         """Rebuild what `to_dict` returned."""
         required = ("name", "description", "schema")
-        return ToolSpec(**read_fields("tool", data, required, name=str, description=str, schema=dict))
+        fields = read_fields("tool", data, required, name=str, description=str, schema=dict, hosted=bool)
+        return HostedTool(**fields) if fields.pop("hosted", False) else ToolSpec(**fields)
+
+
+class HostedTool(ToolSpec):
+    """A tool that the vendor runs, such as `WebSearch()`. A provider knows it by its name."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the definition as JSON values."""
+        return super().to_dict() | {"hosted": True}
+
+
+def as_specs(tools: Sequence[ToolSpec]) -> tuple[ToolSpec, ...]:
+    """Return only what the model sees of each tool. A `Tool` is a `ToolSpec` that can also be run."""
+    specs = []
+    for tool in tools:
+        kind = HostedTool if isinstance(tool, HostedTool) else ToolSpec
+        if type(tool) is not kind:
+            tool = kind(name=tool.name, description=tool.description, schema=tool.schema)
+        specs.append(tool)
+    return tuple(specs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +98,7 @@ class Request:
         output_schema: A JSON Schema, of an object, that the answer must follow.
         max_tokens: The most tokens that the reply may take, reasoning included.
         temperature: How freely the model samples.
+        effort: How hard the model thinks: `"none"`, `"low"`, `"medium"` or `"high"`.
         stop: Texts at which the reply ends.
         params: Further fields of the request body, sent as they are.
         sample: Tells otherwise equal requests apart in a cache. It is not sent.
@@ -89,15 +113,16 @@ class Request:
     output_schema: Mapping[str, Any] | None = field(default=None, hash=False)
     max_tokens: int | None = None
     temperature: float | None = None
+    effort: Effort | None = None
     stop: Sequence[str] = ()
     params: Mapping[str, Any] = field(default_factory=dict, hash=False)
     sample: int | None = None
     sink: Sink | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        # A Tool is a ToolSpec that can also be run; a request holds only what the model sees.
-        specs = tuple(ToolSpec(name=t.name, description=t.description, schema=t.schema) for t in self.tools)
-        object.__setattr__(self, "tools", specs)
+        if self.effort is not None:
+            check_choice("effort", self.effort, EFFORTS)
+        object.__setattr__(self, "tools", as_specs(self.tools))
         object.__setattr__(self, "messages", tuple(self.messages))
         object.__setattr__(self, "stop", as_stops(self.stop))
         object.__setattr__(self, "params", dict(self.params or {}))
@@ -112,6 +137,7 @@ class Request:
             output_schema=self.output_schema,
             max_tokens=self.max_tokens,
             temperature=None if self.temperature is None else float(self.temperature),
+            effort=self.effort,
             stop=list(self.stop),
             params=self.params,
             sample=self.sample,
@@ -131,6 +157,7 @@ class Request:
             output_schema=dict,
             max_tokens=int,
             temperature=(int, float),
+            effort=str,
             stop=list,
             params=dict,
             sample=int,
@@ -198,7 +225,8 @@ class Reply:
 
     Attributes:
         message: The assistant message.
-        finish: Why it ended: `"stop"`, `"length"`, `"tool_calls"` or `"refusal"`.
+        finish: Why it ended: `"stop"`, `"length"`, `"tool_calls"` or `"refusal"`; or `"unfinished"`, when the
+            server stopped in the middle of its own tools, and goes on if it is sent the message back.
         usage: What it took to make. A cached reply keeps the usage of the call that made it.
         model: The model that answered, as the server names it.
         cached: Whether it came from a cache, and so cost nothing.

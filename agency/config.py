@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Protocol, TypedDict
 
-from agency._util.checks import check_client, check_count, check_number
-from agency.client import Client, ToolSpec, as_stops
+from agency._util.checks import check_choice, check_client, check_count, check_number
+from agency.client import EFFORTS, Client, Effort, HostedTool, ToolSpec, as_stops
 from agency.events import EventHandler
 from agency.messages import Message, ToolCall
 
@@ -31,11 +31,12 @@ class Options(TypedDict, total=False):
         model: The model's name, in place of the provider's default.
         max_tokens: The most tokens that one reply may take.
         temperature: How freely the model samples.
+        effort: How hard the model thinks: `"none"`, `"low"`, `"medium"` or `"high"`.
         stop: A text, or several, at which a reply ends.
         params: Further fields of the request body, sent as they are.
         memory: An async callable `(messages, config) -> messages` that runs before each request.
         stream: A text file, or a sync or async callable, that gets the text as it arrives.
-        tools: Functions or `Tool`s that the model may call.
+        tools: Functions or `Tool`s that the model may call, and the vendor's own, such as `WebSearch()`.
         tool_choice: `"auto"`, `"none"`, or, for a turn's first request, `"required"` or a tool's name.
         max_steps: The most requests in one turn, not counting those that ask again for an `output`.
             The default is 20.
@@ -46,11 +47,12 @@ class Options(TypedDict, total=False):
     model: str | None
     max_tokens: int | None
     temperature: float | None
+    effort: Effort | None
     stop: str | Sequence[str] | None
     params: Mapping[str, Any] | None
     memory: Memory | None
     stream: Stream | None
-    tools: Sequence[RunnableTool | Callable[..., Any]] | None
+    tools: Sequence[RunnableTool | HostedTool | Callable[..., Any]] | None
     tool_choice: str | None
     max_steps: int | None
     approve: Approve | None
@@ -79,11 +81,12 @@ class Config:
     model: str | None = None
     max_tokens: int | None = None
     temperature: float | None = None
+    effort: Effort | None = None
     stop: Sequence[str] = ()
     params: Mapping[str, Any] = field(default_factory=dict)
     memory: Memory | None = None
     stream: Stream | None = None
-    tools: Sequence[RunnableTool] = ()
+    tools: Sequence[RunnableTool | HostedTool] = ()
     tool_choice: str | None = None
     max_steps: int = 20
     approve: Approve | None = None
@@ -100,6 +103,8 @@ class Config:
             check_count("max_tokens", self.max_tokens)
         if self.temperature is not None:
             check_number("temperature", self.temperature, zero_allowed=True)
+        if self.effort is not None:
+            check_choice("effort", self.effort, EFFORTS)
         check_count("max_steps", self.max_steps)
         for name in ("memory", "approve", "on_event"):
             value = getattr(self, name)

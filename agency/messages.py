@@ -123,17 +123,48 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Citation:
+    """A source that a reply rests on. A vendor may give any of the three.
+
+    Attributes:
+        url: Where the source is.
+        title: Its title, or a file's name.
+        text: The passage that is quoted from it.
+    """
+
+    url: str | None = None
+    title: str | None = None
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str | None):
+                raise TypeError(f"A citation's {name} must be text or None, not {type(value).__name__}.")
+            object.__setattr__(self, name, fix_surrogates(value) if value else None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the citation as JSON values, without its unset fields."""
+        return without_unset(**vars(self))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_dict` returned."""
+        return cls(**read_fields("citation", data, (), url=str, title=str, text=str))
+
+
+@dataclass(frozen=True)
 class Message:
     """One entry of a history.
 
     Attributes:
         role: `"system"`, `"user"`, `"assistant"` or `"tool"`.
         text: What was said. Lone surrogates, which UTF-8 cannot hold, become U+FFFD.
-        attachments: The images and PDFs of a user message.
+        attachments: The images and PDFs of a user message, or the images that the model made.
         tool_calls: The calls that an assistant message asks for.
         tool_call_id: The call that a tool message answers.
         is_error: Whether a tool message reports a failure.
         reasoning: The model's visible thinking, apart from its answer.
+        citations: The sources of an assistant message, as from a `WebSearch`.
         origin: None for what the user or the model said; otherwise the part of the library that
             wrote the message, such as `"summary"`.
         provider_data: Opaque JSON values, such as signatures, that the provider wants back.
@@ -147,6 +178,7 @@ class Message:
     tool_call_id: str | None = None
     is_error: bool = False
     reasoning: str | None = None
+    citations: Sequence[Citation] = ()
     origin: str | None = None
     provider_data: Mapping[str, Any] | None = field(default=None, hash=False, repr=False)
 
@@ -162,16 +194,20 @@ class Message:
             raise TypeError(f"A message's text must be a str, not {type(self.text).__name__}.")
         if (self.role == "tool") != bool(self.tool_call_id):
             raise ValueError("A tool message needs a tool_call_id, and no other message takes one.")
-        if self.attachments and self.role != "user":
-            raise ValueError("Only a user message can have attachments.")
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("Only an assistant message can have tool calls.")
+        if self.attachments and self.role not in ("user", "assistant"):
+            raise ValueError("Only a user message or an assistant message can have attachments.")
+        if (self.tool_calls or self.citations) and self.role != "assistant":
+            raise ValueError("Only an assistant message can have tool calls or citations.")
+        for citation in self.citations:
+            if not isinstance(citation, Citation):
+                raise TypeError(f"A citation must be a Citation, not {type(citation).__name__}.")
         for attachment in self.attachments:
             if not isinstance(attachment, Attachment):
                 raise TypeError("An attachment must be an Attachment, such as Attachment.from_path(path).")
         object.__setattr__(self, "text", fix_surrogates(self.text))
         object.__setattr__(self, "attachments", tuple(self.attachments))
         object.__setattr__(self, "tool_calls", tuple(self.tool_calls))
+        object.__setattr__(self, "citations", tuple(self.citations))
         object.__setattr__(self, "reasoning", fix_surrogates(self.reasoning) if self.reasoning else None)
         object.__setattr__(self, "provider_data", self.provider_data or None)
 
@@ -182,6 +218,8 @@ class Message:
             data["attachments"] = [attachment.to_dict() for attachment in self.attachments]
         if self.tool_calls:
             data["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        if self.citations:
+            data["citations"] = [citation.to_dict() for citation in self.citations]
         if self.tool_call_id or self.is_error or self.reasoning or self.origin or self.provider_data:
             data |= without_unset(
                 tool_call_id=self.tool_call_id,
@@ -206,9 +244,11 @@ class Message:
             tool_call_id=str,
             is_error=bool,
             reasoning=str,
+            citations=list,
             origin=str,
             provider_data=dict,
         )
         fields["attachments"] = [Attachment.from_dict(item) for item in fields.get("attachments", ())]
         fields["tool_calls"] = [ToolCall.from_dict(item) for item in fields.get("tool_calls", ())]
+        fields["citations"] = [Citation.from_dict(item) for item in fields.get("citations", ())]
         return cls(**fields)

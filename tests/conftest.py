@@ -4,8 +4,11 @@ import socket
 
 # Before anything reads them: no real key or endpoint, no telemetry, and a Hub that is not there.
 for variable in list(os.environ):
-    if variable.upper().endswith("_PROXY") or variable.startswith(
-        ("OPENAI_", "ANTHROPIC_", "AZURE_", "AGENCY_", "HF_TOKEN", "HF_INFERENCE_", "HUGGING_FACE_HUB_TOKEN")
+    if variable.upper().endswith(("_PROXY", "_API_KEY", "_BASE_URL")) or variable.startswith(
+        (
+            *("OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "AGENCY_"),
+            *("HF_TOKEN", "HF_INFERENCE_", "HUGGING_FACE_HUB_TOKEN"),
+        )
     ):
         del os.environ[variable]
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_ENDPOINT="http://127.0.0.1:9", HF_TOKEN_PATH=os.devnull)

@@ -281,7 +281,7 @@ GOOD = {"format": "agency-history", "version": 1, "conversation": "c", "messages
         (b"[" * 100_000, "not JSON"),
         (json.dumps(GOOD).encode()[:-5], "not JSON"),
         ([], "not a history"),
-        (GOOD | {"version": 2}, "newer release"),
+        (GOOD | {"version": 3}, "newer release"),
         (GOOD | {"version": "1"}, "damaged"),
         (GOOD | {"messages": None}, "damaged"),
         (GOOD | {"messages": [{"role": "user"}, {"role": "robot"}]}, "message 2"),

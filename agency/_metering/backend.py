@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agency._metering.prices import PriceList
-from agency._metering.usage import read_count
+from agency._metering.usage import read_count, thinking_budget
 from agency.client import Request
 from agency.record import Price
 
@@ -42,8 +42,11 @@ class Backend(NamedTuple):
         """Return the most tokens that the request lets the model write, or None if it sets no limit."""
         params = self.params(request)
         limits = [request.max_tokens, *(params.get(name) for name in _OUTPUT_LIMITS)]
+        if isinstance(generation := params.get("generationConfig"), dict):  # Gemini's.
+            limits.append(generation.get("maxOutputTokens"))
         limit = max(filter(None, map(read_count, limits)), default=None)
-        limit = limit or read_count(attribute(self.provider, "default_max_tokens"))
+        if not limit and (default := read_count(attribute(self.provider, "default_max_tokens"))):
+            limit = default + thinking_budget(params)
         return limit and limit * (read_count(params.get("n")) or 1)
 
 

@@ -14,7 +14,7 @@ from agency.record import ToolOutcome
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-_PROVIDER_NAMES = {"azure": "azure.ai.openai"}
+_PROVIDER_NAMES = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
 
 
 class Tracer:
@@ -93,4 +93,6 @@ def find_tracer(client: object) -> Tracer | None:
 
 
 def provider_name(backend: Backend) -> str:
-    return _PROVIDER_NAMES.get(backend.name, backend.name)
+    service = attribute(backend.provider, "service")  # One class serves all that copy OpenAI's formats.
+    name = service if isinstance(service, str) else backend.name
+    return _PROVIDER_NAMES.get(name, name)

@@ -12,6 +12,8 @@ _STANDARD_TIERS = ("default", "standard", "on_demand")
 
 def read_count(value: object) -> int | None:
     """Read a count, which a server may send as a text or a float. Nonsense, or none, gives None."""
+    if type(value) is int:
+        return value if 0 <= value <= _LARGEST_COUNT else None
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
     try:
@@ -19,6 +21,12 @@ def read_count(value: object) -> int | None:
     except (ValueError, OverflowError):
         return None
     return math.ceil(number) if 0 <= number <= _LARGEST_COUNT else None
+
+
+def thinking_budget(params: Mapping[str, Any]) -> int:
+    """Return the tokens that `params` set aside for thinking, in Anthropic's words."""
+    thinking = params.get("thinking")
+    return (read_count(thinking.get("budget_tokens")) or 0) if isinstance(thinking, dict) else 0
 
 
 def without_nonsense(usage: Usage) -> Usage:

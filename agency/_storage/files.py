@@ -88,7 +88,7 @@ def write_document(path: str | os.PathLike[str], kind: str, version: int, fields
 
 
 def read_document(path: str | os.PathLike[str], kind: str, version: int, expected: str) -> dict[str, Any]:
-    """Read what `write_document` wrote. `expected` says in words what the file should be."""
+    """Read what `write_document` wrote, in a version up to this one. `expected` names the kind of file."""
     try:
         document = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -101,6 +101,6 @@ def read_document(path: str | os.PathLike[str], kind: str, version: int, expecte
             f"{path} has format version {found}, from a newer release; this one reads up to {version}. "
             "Upgrade agency-llm."
         )
-    if found != version:
+    if found not in range(1, version + 1):
         raise FormatError(f"{path} is damaged: its version is missing or wrong.")
     return document

@@ -11,14 +11,17 @@ from agency.messages import Message
 Ancestors = Sequence[tuple[str, float]]
 
 _FORMAT = "agency-history"
-_VERSION = 1
+_VERSION = 2
 
 
 def write_history(
     path: str | os.PathLike[str], conversation: str, ancestors: Ancestors, messages: Sequence[Message]
 ) -> None:
     fields = without_unset(conversation=conversation, ancestors=list(ancestors))
-    write_document(path, _FORMAT, _VERSION, fields | {"messages": [m.to_dict() for m in messages]})
+    # A history that needs nothing of version 2 stays readable by release 0.1.
+    is_newer = any(m.citations or (m.attachments and m.role != "user") for m in messages)
+    version = _VERSION if is_newer else 1
+    write_document(path, _FORMAT, version, fields | {"messages": [m.to_dict() for m in messages]})
 
 
 def read_history(path: str | os.PathLike[str]) -> tuple[str, Ancestors, list[Message]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agency._metering.recorder import Recorder, RecordingClient, complete_and_record
 from agency._turn.tool_calls import answer_calls
 from agency._turn.turn import Turn, checked_messages
-from agency.client import Reply, Request, Sink, without_cut_calls
+from agency.client import HostedTool, Reply, Request, Sink, without_cut_calls
 from agency.config import Config
 from agency.errors import RequestError, StepLimitError
 from agency.messages import Message
@@ -33,9 +33,10 @@ async def take_turn(turn: Turn, output: object, sample: int | None, *, keep_trim
     wanted = output_of(output)
     await state.events.flush()
     await answer_calls(turn)  # Those that a pause left.
+    is_unfinished = False
     for _ in range(config.max_steps):
         messages = await apply_memory(turn)
-        request = build_request(messages, config, sample, turn.sink())
+        request = build_request(turn, messages, sample, turn.sink(), is_unfinished=is_unfinished)
         if wanted is None:
             reply = await _complete(turn, request)
             answer = reply.message.text
@@ -46,7 +47,8 @@ async def take_turn(turn: Turn, output: object, sample: int | None, *, keep_trim
             state.messages = messages
         state.add(config, _accepted(reply, config.name))
         await state.events.flush()
-        if not state.messages[-1].tool_calls:
+        is_unfinished = reply.finish == "unfinished"
+        if not (state.messages[-1].tool_calls or is_unfinished):
             if config.tools and wanted is None:
                 _warn_of_call_in_text(reply.message.text, config)
             return answer
@@ -78,22 +80,29 @@ async def _complete(turn: Turn, request: Request) -> Reply:
     return reply
 
 
-def build_request(messages: list[Message], config: Config, sample: int | None, sink: Sink | None) -> Request:
+def build_request(
+    turn: Turn, messages: list[Message], sample: int | None, sink: Sink | None, *, is_unfinished: bool = False
+) -> Request:
+    config = turn.config
     if not messages:
         raise RequestError(f"Agent {config.name!r} has an empty history. Call listen() before respond().")
     choice = config.tool_choice
     if choice not in (None, "auto", "none"):
         if not config.tools or choice not in ("required", *(tool.name for tool in config.tools)):
             raise RequestError(f"tool_choice={choice!r} names none of the agent's tools.")
-        if messages[-1].role == "tool":  # The forced call has been made; now the model may answer.
+        if any(tool.name == choice and isinstance(tool, HostedTool) for tool in config.tools):
+            raise RequestError(f"tool_choice={choice!r} names a vendor's tool, which cannot be forced.")
+        # The forced call has been made; now the model may answer.
+        if messages[-1].role == "tool" or is_unfinished:
             choice = None
     return Request(
         model=config.model,
         messages=messages,
-        tools=config.tools,
+        tools=turn.tool_specs,
         tool_choice=choice if config.tools else None,
         max_tokens=config.max_tokens,
         temperature=config.temperature,
+        effort=config.effort,
         stop=config.stop,
         params=config.params,
         sample=sample,
@@ -113,6 +122,8 @@ def _accepted(reply: Reply, name: str) -> Message:
 def _warn_of_call_in_text(text: str, config: Config) -> None:
     """It is not run, since the model may only be quoting a call, perhaps from a page that it has read."""
     for tool in config.tools:
+        if isinstance(tool, HostedTool):
+            continue
         if tool.name in text and re.search(_CALL_IN_TEXT.replace("NAME", re.escape(tool.name)), text):
             logger.warning(
                 "The reply of %r seems to hold a call of %r in its text, and it was not run. Check that the "

@@ -33,7 +33,9 @@ class Output:
         self._adapter, self._schema = _from_schema(kind) if isinstance(kind, Mapping) else _from_type(kind)
         self._wrapped = self._schema.get("type") != "object"
         if self._wrapped:  # Providers only enforce objects.
-            definitions = {"$defs": self._schema.pop("$defs")} if "$defs" in self._schema else {}
+            definitions = {
+                key: self._schema.pop(key) for key in ("$defs", "definitions") if key in self._schema
+            }
             wrapper = {"type": "object", "properties": {"value": self._schema}, "required": ["value"]}
             self._schema = wrapper | {"additionalProperties": False} | definitions
 
@@ -43,7 +45,7 @@ class Output:
     async def obtain(
         self, complete: Callable[[Request], Awaitable[Reply]], request: Request
     ) -> tuple[Reply, Any]:
-        """Ask until a reply is a valid value or calls tools. Only a valid value's text reaches the sink."""
+        """Ask until a reply is a valid value or uses tools. Only a valid value's text reaches the sink."""
         with Recorder() as recorder:
             try:
                 return await self._ask(complete, request)
@@ -63,7 +65,7 @@ class Output:
                 raise OutputError(f"The model refused to give a value: {shorten(text, 200)!r}", text=text)
             if reply.finish == "length":
                 raise OutputError("The value was cut at the token limit. Raise max_tokens.", text=text)
-            if reply.message.tool_calls:
+            if reply.message.tool_calls or reply.finish == "unfinished":
                 return reply, None
             try:
                 value = self._parse(text)

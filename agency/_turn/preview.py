@@ -23,7 +23,7 @@ async def preview_turn(
     results = [Message("tool", PLACEHOLDER_RESULT, tool_call_id=call.id) for call in unanswered(history)]
     turn = Turn(config, AgentState([*history, *results]))  # A state of its own, so the agent's is untouched.
     messages = await apply_memory(turn)
-    request = build_request(messages, config, sample, None if turn.sink() is None else _discard)
+    request = build_request(turn, messages, sample, None if turn.sink() is None else _discard)
     if wanted is not None:
         request = wanted.first_request(request)
     preview = getattr(describe(config.client).provider, "preview", None)

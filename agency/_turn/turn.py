@@ -9,7 +9,7 @@ from agency._metering.recorder import Recorder, current_recorder
 from agency._metering.tracing import Tracer, find_tracer
 from agency._turn.reporting import EventQueue, text_writer
 from agency._util.loops import call_and_await, restore
-from agency.client import Delta, Reply, Sink, Usage
+from agency.client import Delta, Reply, Sink, Usage, as_specs
 from agency.config import Config
 from agency.events import Event
 from agency.messages import Message
@@ -37,6 +37,7 @@ class Turn:
 
     Attributes:
         config: The agent's options, with this turn's overrides.
+        tool_specs: What each of its requests says of its tools.
         state: The agent's history, usage and queued events.
         caller: The turn that this one runs inside, as a helper does.
         recorder: Collects its attempts and tool calls, and those of the turns inside it.
@@ -45,6 +46,7 @@ class Turn:
 
     def __init__(self, config: Config, state: AgentState) -> None:
         self.config = config
+        self.tool_specs = as_specs(config.tools)
         self.state = state
         self.caller = current_turn.get()
         self.recorder = Recorder(agent=config.name)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from agency import Agent, Budget, Cached, Client, DiskCache, Options, Retrying, TokenBufferMemory
 from agency._metering.backend import describe
 from agency.cli._script import open_model
+from agency.client import EFFORTS
 from agency.providers import Local, connect_embedder
 from agency.vectors import Embedder
 
@@ -20,6 +21,7 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base-url", metavar="URL", help="the server to use in place of the provider's own")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the limit on one reply")
     parser.add_argument("--temperature", type=float, metavar="T", help="how freely the model samples")
+    parser.add_argument("--effort", choices=EFFORTS, help="how hard the model thinks")
     parser.add_argument(
         "--memory", type=int, metavar="TOKENS", help="forget the oldest messages past this size"
     )
@@ -73,6 +75,7 @@ def make_agent(
     if arguments.cache:
         client = Cached(client, DiskCache(arguments.cache))
     options["temperature"] = arguments.temperature
+    options["effort"] = arguments.effort
     options["max_tokens"] = arguments.max_tokens
     if arguments.max_tokens is None and isinstance(provider, Local):
         options["max_tokens"] = _LOCAL_MAX_TOKENS

@@ -1,6 +1,7 @@
 """What every provider does around its one attempt."""
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -17,6 +18,10 @@ from agency.client import Reply, Request
 from agency.errors import IncompleteReplyError, RequestError, TransientError
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire.history import repaired
+from agency.providers._wire.refusals import is_lasting, named_features
+from agency.providers._wire.target import Feature, Target
+
+logger = logging.getLogger("agency.providers")
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -31,16 +36,23 @@ class Provider(RecordsOwnAttempts, ABC):
         prices: What its models cost, where the user has said.
     """
 
-    endpoint: str
-
     def __init__(
-        self, *, model: str | None, params: Mapping[str, Any] | None, timeout: float, prices: Prices | None
+        self,
+        target: Target,
+        *,
+        model: str | None,
+        params: Mapping[str, Any] | None,
+        timeout: float,
+        prices: Prices | None,
     ) -> None:
         check_number("timeout", timeout)
+        self.endpoint = target.endpoint
         self.model = model
         self.params = dict(params or {})
         self.prices = as_price_list(prices)
         self._timeout = timeout
+        self._target = target
+        self._learned: dict[str | None, Target] = {}  # For each model whose server has refused something.
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(endpoint={self.endpoint!r}, model={self.model!r})"
@@ -48,22 +60,12 @@ class Provider(RecordsOwnAttempts, ABC):
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. A reply arrives whole, or this raises an `AgencyError`."""
         request, writer = self._with_defaults(request), SinkWriter(request.sink)
-        semaphore = await self._prepare()
-        arrived = time.monotonic()
-        async with semaphore:
-            started = time.monotonic()
-            record_wait(started - arrived)
-            try:
-                reply = await self._attempt_in_time(request, writer)
-            except BaseException as error:
-                record_attempt(Attempt(describe(self), request, started, error))
-                raise
-        record_attempt(Attempt(describe(self), request, started, reply))
-        return await writer.finish(reply)
+        return await writer.finish(await self._obtain(request, self._target_for(request), writer))
 
     def preview(self, request: Request) -> tuple[str | None, dict[str, Any]]:
         """Return the URL and the JSON body that `complete` would send. It needs no key."""
-        return self._encode(self._with_defaults(request))
+        request = self._with_defaults(request)
+        return self._encode(request, self._target_for(request))
 
     def _with_defaults(self, request: Request) -> Request:
         if not request.messages:
@@ -76,10 +78,48 @@ class Provider(RecordsOwnAttempts, ABC):
             raise RequestError(f"No model is named. Pass model= to {type(self).__name__} or to the agent.")
         return repaired(request)
 
-    async def _attempt_in_time(self, request: Request, writer: SinkWriter) -> Reply:
+    def _target_for(self, request: Request) -> Target:
+        return self._learned.get(request.model, self._target)
+
+    async def _obtain(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+        """Ask, and ask again without each optional feature that the server refuses."""
+        try:
+            return await self._attempt_and_record(request, target, writer)
+        except RequestError as error:
+            if (feature := self._refused_feature(error, request, target)) is None:
+                raise
+            should_remember = is_lasting(feature, error)
+            logger.info("Asking %r again without the %s. %s", request.model, feature, error)
+        reply = await self._obtain(request, target.without(feature), writer)
+        if should_remember:  # Only now is it certain that the feature was the cause.
+            self._learned[request.model] = self._target_for(request).without(feature)
+        return reply
+
+    def _refused_feature(self, error: RequestError, request: Request, target: Target) -> Feature | None:
+        """Return a feature that the error names and that the request had."""
+        for feature in [] if error.billable else named_features(error):
+            if self._encode(request, target.without(feature)) != self._encode(request, target):
+                return feature
+        return None
+
+    async def _attempt_and_record(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+        semaphore = await self._prepare()
+        arrived = time.monotonic()
+        async with semaphore:
+            started = time.monotonic()
+            record_wait(started - arrived)
+            try:
+                reply = await self._attempt_in_time(request, target, writer)
+            except BaseException as error:
+                record_attempt(Attempt(describe(self), request, started, error))
+                raise
+        record_attempt(Attempt(describe(self), request, started, reply))
+        return reply
+
+    async def _attempt_in_time(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return await self._attempt(request, writer)
+                return await self._attempt(request, target, writer)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -94,7 +134,7 @@ class Provider(RecordsOwnAttempts, ABC):
         raise failure
 
     @abstractmethod
-    def _encode(self, request: Request) -> tuple[str | None, dict[str, Any]]:
+    def _encode(self, request: Request, target: Target) -> tuple[str | None, dict[str, Any]]:
         """Return the URL, if there is one, and the body."""
 
     @abstractmethod
@@ -102,7 +142,7 @@ class Provider(RecordsOwnAttempts, ABC):
         """Get ready, and return the semaphore that a call waits on. The time limit starts after both."""
 
     @abstractmethod
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
+    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         """Ask the model, and give the writer each piece that is streamed."""
 
     @abstractmethod

@@ -4,18 +4,21 @@ from collections.abc import Collection
 from typing import Any
 
 from agency.providers._base import Provider
+from agency.providers._hosts import HOSTS
 from agency.providers.anthropic import Anthropic
 from agency.providers.azure import Azure
 from agency.providers.embedders import AzureEmbedder, HuggingFaceEmbedder, OpenAIEmbedder
+from agency.providers.gemini import Gemini
 from agency.providers.huggingface import HuggingFace
 from agency.providers.local import Local
 from agency.providers.local_embedder import LocalEmbedder
-from agency.providers.openai import OpenAI
+from agency.providers.openai import Compatible, OpenAI
 
 _PROVIDERS: dict[str, type[Provider]] = {
     "openai": OpenAI,
     "azure": Azure,
     "anthropic": Anthropic,
+    "gemini": Gemini,
     "huggingface": HuggingFace,
     "local": Local,
 }
@@ -32,16 +35,19 @@ def connect(name: str, **arguments: Any) -> Provider:
     """Return a bare provider with a default model.
 
     Args:
-        name: `"provider:model"`. The provider is `openai`, `azure`, `anthropic`, `huggingface` or
-            `local`. The model may itself contain colons.
+        name: `"provider:model"`. The provider is `openai`, `azure`, `anthropic`, `gemini`,
+            `huggingface` or `local`; or `openrouter`, `groq`, `deepseek`, `mistral`, `xai`, `together`,
+            `ollama` or `vllm`, which take the arguments of `OpenAI`. The model may itself contain colons.
         **arguments: Passed to the provider.
     """
-    provider, model = _split(name, _PROVIDERS, arguments)
+    provider, model = _split(name, [*_PROVIDERS, *HOSTS], arguments)
+    if provider in HOSTS:
+        return Compatible(provider, model=model, **arguments)
     return _PROVIDERS[provider](model=model, **arguments)
 
 
 def connect_embedder(name: str, **arguments: Any) -> _Embedder:
-    """Return an embedder, named as for `connect`. Anthropic has none."""
+    """Return an embedder, named as for `connect`: `openai`, `azure`, `huggingface` or `local`."""
     provider, model = _split(name, _EMBEDDERS, arguments)
     return _EMBEDDERS[provider](model, **arguments)
 

@@ -20,7 +20,7 @@ class SinkWriter:
         self._sent: list[str] = []
         self._held = ""
         self._stopped = False
-        self._reasoned = False
+        self._reasoning: list[str] = []
 
     @property
     def text(self) -> str:
@@ -34,7 +34,7 @@ class SinkWriter:
             delta = Delta(self._release(delta.text), reasoning=fix_surrogates(delta.reasoning))
         self._sent.append(delta.text)
         if delta.reasoning:
-            self._reasoned = True
+            self._reasoning.append(delta.reasoning)
         if self._sink is not None and (delta.text or delta.reasoning):
             await self._sink(delta)
 
@@ -46,7 +46,8 @@ class SinkWriter:
             reply = replace(reply, message=message, finish="stop")
         if self._sink is not None:
             rest = message.text[sum(map(len, self._sent)) :]
-            reasoning = "" if self._reasoned else message.reasoning or ""
+            whole, streamed = message.reasoning or "", "".join(self._reasoning)
+            reasoning = whole.removeprefix(streamed) if whole.startswith(streamed) else ""
             if rest or reasoning:
                 await self._sink(Delta(rest, reasoning=reasoning))
         return reply

@@ -2,21 +2,19 @@
 
 import logging
 from collections.abc import Mapping
-from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agency._metering.prices import Prices
 from agency.client import Reply, Request
 from agency.providers._base import DEFAULT_TIMEOUT
-from agency.providers._http.hosted import Hosted
-from agency.providers._http.keys import Endpoint, header_names
+from agency.providers._http.headers import sdk_headers
+from agency.providers._http.hosted import Hosted, url_of
+from agency.providers._http.keys import NO_KEY, ApiKey, Endpoint
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire import anthropic as wire
-from agency.providers._wire.common import Target
-
-if TYPE_CHECKING:
-    from agency.providers._http.session import Session
+from agency.providers._wire.anthropic.request import DEFAULT_MAX_TOKENS
+from agency.providers._wire.target import Quirks, Target
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +22,12 @@ logger = logging.getLogger(__name__)
 class Anthropic(Hosted):
     """Anthropic's Messages API.
 
-    It requires `max_tokens`, so an unset one is 8,192. It takes no temperature, so that is left out,
-    with one logged warning.
+    It requires `max_tokens`, so an unset one is 8,192, besides any budget for thinking. It takes no
+    temperature, so that is left out, with one logged warning.
 
     Args:
         api_key: The default is `ANTHROPIC_API_KEY`, else `ANTHROPIC_AUTH_TOKEN`. Those are only sent to
-            Anthropic or to `ANTHROPIC_BASE_URL`.
+            Anthropic or to `ANTHROPIC_BASE_URL`. It may be a function, as for `OpenAI`.
         base_url: The server's URL, with or without `/v1`. The default is `ANTHROPIC_BASE_URL`, else
             Anthropic's.
         model: The model for requests that name none.
@@ -37,64 +35,65 @@ class Anthropic(Hosted):
         timeout: As for `OpenAI`.
         idle_timeout: As for `OpenAI`.
         prices: As for `OpenAI`.
+        headers: As for `OpenAI`.
+        sdk_client: Your own async client of the `anthropic` package, in place of `api_key` and `base_url`:
+            `AsyncAnthropicBedrock`, `AsyncAnthropicVertex` or `AsyncAnthropicFoundry`. It makes the calls,
+            without its own retries, and is yours to close.
     """
 
     _SDK = "anthropic"
     _KEY_VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-    default_max_tokens = wire.DEFAULT_MAX_TOKENS
+    default_max_tokens = DEFAULT_MAX_TOKENS
 
     def __init__(
         self,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         model: str | None = None,
         params: Mapping[str, Any] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         idle_timeout: float | None = None,
         prices: Prices | None = None,
+        headers: Mapping[str, str] | None = None,
+        sdk_client: Any = None,
     ) -> None:
+        if sdk_client is not None:
+            base_url = url_of(sdk_client, "anthropic", api_key=api_key, base_url=base_url)
         location = Endpoint(
             base_url,
             variable="ANTHROPIC_BASE_URL",
             default="https://api.anthropic.com",
             domains=["api.anthropic.com"],
         )
-        location.url = location.url.removesuffix("/v1")
-        self._target = Target(endpoint=location.url, native=location.is_vendor)
+        if sdk_client is None:
+            location.url = location.url.removesuffix("/v1")
+        quirks = Quirks(think_tags=not location.is_vendor)
         self._warned_of_temperature = False
         super().__init__(
             location,
+            Target(endpoint=location.url, native=location.is_vendor, quirks=quirks),
             api_key=api_key,
+            headers=headers,
             model=model,
             params=params,
             timeout=timeout,
             idle_timeout=idle_timeout,
             prices=prices,
+            sdk_client=sdk_client,
         )
 
-    def _open_session(self) -> "Session":
-        from agency.providers._http.session import Session
-
-        key = self._key()
-        headers: dict[str, Any] = {}
-        if not self._location.trusted:
-            headers = dict.fromkeys(header_names("ANTHROPIC_CUSTOM_HEADERS"), self._sdk.Omit())
-            headers["Authorization"] = f"Bearer {key.reveal()}"
-        make_client = partial(
-            self._sdk.AsyncAnthropic,
-            api_key=key.reveal(),
-            base_url=self.endpoint,
-            open_telemetry=False,
+    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
+        client = self._sdk.AsyncAnthropic(
+            api_key=NO_KEY.reveal(), base_url=self.endpoint, http_client=http_client, open_telemetry=False
         )
-        return Session(self._sdk, make_client, headers, key, self._idle_timeout)
+        return sdk_headers(client, "ANTHROPIC_CUSTOM_HEADERS", trusted=self._location.trusted)
 
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         return wire, "/v1/messages"
 
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
+    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         if request.temperature is not None and not self._warned_of_temperature:
             self._warned_of_temperature = True
             logger.warning("Anthropic no longer takes a temperature, so it is left out of requests.")
-        writer.stops = [stop for stop in request.stop if not stop.strip()]  # The API refuses blank stops.
-        return await self._exchange(request, writer)
+        return await super()._attempt(request, target, writer)

@@ -4,22 +4,19 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from agency._metering.prices import Prices
 from agency._util.checks import check_choice, import_extra
-from agency.client import Reply, Request
+from agency.client import Request
 from agency.errors import AuthError
 from agency.providers._base import DEFAULT_TIMEOUT
+from agency.providers._hosts import AZURE_QUIRKS
 from agency.providers._http.hosted import Hosted
-from agency.providers._http.keys import NO_KEY, Endpoint
-from agency.providers._sink_writer import SinkWriter
+from agency.providers._http.keys import ApiKey, Endpoint
 from agency.providers._wire import chat, responses
-from agency.providers._wire.common import Target
-
-if TYPE_CHECKING:
-    from agency.providers._http.session import Session
+from agency.providers._wire.target import Target
 
 _DOMAINS = (
     "openai.azure.com",
@@ -34,7 +31,7 @@ class Azure(Hosted):
 
     Args:
         api_key: The default is `AZURE_OPENAI_API_KEY`, else a token in `AZURE_OPENAI_AD_TOKEN`. Those are
-            only sent to Azure or to `AZURE_OPENAI_ENDPOINT`.
+            only sent to Azure or to `AZURE_OPENAI_ENDPOINT`. It may be a function, as for `OpenAI`.
         base_url: The resource's URL, with or without `/openai/v1`. The default is `AZURE_OPENAI_ENDPOINT`.
         model: The deployment for requests that name none.
         params: Body fields for every request.
@@ -46,6 +43,7 @@ class Azure(Hosted):
         timeout: As for `OpenAI`.
         idle_timeout: As for `OpenAI`.
         prices: As for `OpenAI`.
+        headers: As for `OpenAI`.
     """
 
     _KEY_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN")
@@ -53,7 +51,7 @@ class Azure(Hosted):
     def __init__(
         self,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         model: str | None = None,
         params: Mapping[str, Any] | None = None,
@@ -63,6 +61,7 @@ class Azure(Hosted):
         timeout: float = DEFAULT_TIMEOUT,
         idle_timeout: float | None = None,
         prices: Prices | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         location = Endpoint(base_url, variable="AZURE_OPENAI_ENDPOINT", default=None, domains=_DOMAINS)
         if api_version or not location.url.endswith("/v1"):
@@ -77,11 +76,12 @@ class Azure(Hosted):
                 'credential="default" is only used with Azure\'s hosts or AZURE_OPENAI_ENDPOINT.'
             )
         self._api_version = api_version
-        self._token = None if credential is None else _token_source(credential, dated=bool(api_version))
-        self._target = Target(endpoint=location.url, native=True)
+        self._uses_entra = credential is not None
         super().__init__(
             location,
-            api_key=api_key,
+            Target(endpoint=location.url, native=True, quirks=AZURE_QUIRKS),
+            api_key=api_key if credential is None else _token_source(credential, dated=bool(api_version)),
+            headers=headers,
             model=model,
             params=params,
             timeout=timeout,
@@ -89,23 +89,15 @@ class Azure(Hosted):
             prices=prices,
         )
 
-    def _open_session(self) -> "Session":
-        if self._token is not None:
-            return self._openai_session(NO_KEY, token=self._token)
-        key = self._key()
+    def _key_headers(self, key: str) -> dict[str, str]:
         # The dated API wants a key in a header of its own. An Entra token, which is a JWT, is no key.
-        is_token = key.reveal().startswith("eyJ")
-        return self._openai_session(key, key_header="api-key" if self._api_version and not is_token else None)
+        is_token = self._uses_entra or key.startswith("eyJ")
+        return {"api-key": key} if self._api_version and not is_token else super()._key_headers(key)
 
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         if self.api == "responses":
             return responses, route_path("/responses", self._api_version)
         return chat, route_path("/chat/completions", self._api_version, request.model)
-
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
-        if self.api == "responses":
-            writer.stops = request.stop
-        return await self._exchange(request, writer)
 
 
 def route_path(route: str, api_version: str | None, deployment: str | None = None) -> str:

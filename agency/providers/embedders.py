@@ -2,10 +2,10 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from agency._util.checks import check_count
 from agency._util.fields import without_unset
@@ -13,6 +13,7 @@ from agency._util.retrying import RetryPolicy
 from agency._util.text import fix_surrogates
 from agency.errors import RequestError, TransientError
 from agency.providers._http.hosted import Hosted
+from agency.providers._http.keys import ApiKey
 from agency.providers.azure import Azure, route_path
 from agency.providers.huggingface import ROUTER, HuggingFace
 from agency.providers.openai import OpenAI
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 _TEXT_BYTES = 8000
 _BATCH_BYTES = 250_000
 _TIMEOUT = 120.0
+_LARGEST_GEMINI_BATCH = 100
 
 
 def _report_retry(attempt: int, wait: float, error: TransientError) -> None:
@@ -108,25 +110,30 @@ class OpenAIEmbedder(_HostedEmbedder):
         api_key: As for `OpenAI`.
         base_url: As for `OpenAI`.
         dimensions: Asks for shorter vectors, of a model that can make them.
-        batch_size: The most texts in one request.
+        batch_size: The most texts in one request. On Gemini's compatible endpoint it is at most 100.
         attempts: The most attempts at one request.
         timeout: The seconds that an attempt may take.
+        headers: As for `OpenAI`.
     """
 
     def __init__(
         self,
         model: str,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         dimensions: int | None = None,
         batch_size: int = 512,
         attempts: int = 5,
         timeout: float = _TIMEOUT,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        provider = OpenAI(api_key=api_key, base_url=base_url, timeout=timeout)
+        provider = OpenAI(api_key=api_key, base_url=base_url, timeout=timeout, headers=headers)
         super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
         self._dimensions = dimensions
+        # Gemini's compatible endpoint ends so, behind a gateway too.
+        if urlsplit(provider.endpoint).path.endswith("/v1beta/openai") or "gemini-embedding" in model:
+            self._batch_size = min(batch_size, _LARGEST_GEMINI_BATCH)
 
     async def _request(self, batch: list[str]) -> Any:
         return await self._request_as_openai("/embeddings", batch, self._dimensions)
@@ -139,7 +146,7 @@ class AzureEmbedder(_HostedEmbedder):
         self,
         model: str,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         api_version: str | None = None,
         credential: Any = None,
@@ -147,6 +154,7 @@ class AzureEmbedder(_HostedEmbedder):
         batch_size: int = 512,
         attempts: int = 5,
         timeout: float = _TIMEOUT,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         provider = Azure(
             api_key=api_key,
@@ -154,6 +162,7 @@ class AzureEmbedder(_HostedEmbedder):
             api_version=api_version,
             credential=credential,
             timeout=timeout,
+            headers=headers,
         )
         super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
         self._api_version = api_version
@@ -175,13 +184,16 @@ class HuggingFaceEmbedder(_HostedEmbedder):
         self,
         model: str,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         batch_size: int = 32,
         attempts: int = 5,
         timeout: float = _TIMEOUT,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        provider = HuggingFace(api_key=api_key, base_url=base_url, api="text", timeout=timeout)
+        provider = HuggingFace(
+            api_key=api_key, base_url=base_url, api="text", timeout=timeout, headers=headers
+        )
         super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
         self._url = provider.endpoint
         if self._url == ROUTER:

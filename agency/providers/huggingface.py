@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from agency._metering.prices import Prices
 from agency._util.checks import check_choice
@@ -15,14 +15,11 @@ from agency.client import Reply, Request
 from agency.errors import AgencyError, IncompleteReplyError, RequestError
 from agency.providers._base import DEFAULT_TIMEOUT
 from agency.providers._http.hosted import Hosted
-from agency.providers._http.keys import Endpoint, Key, key_from
+from agency.providers._http.keys import ApiKey, Endpoint, Key, key_from
 from agency.providers._local.hub import import_hub
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire import chat, textgen
-from agency.providers._wire.common import SendReasoning, Target
-
-if TYPE_CHECKING:
-    from agency.providers._http.session import Session
+from agency.providers._wire.target import Quirks, SendReasoning, Target
 
 ROUTER = "https://router.huggingface.co/v1"
 
@@ -32,7 +29,7 @@ class HuggingFace(Hosted):
 
     Args:
         api_key: The default is `HF_TOKEN`, else the token that `hf auth login` saved. Those are only sent
-            to Hugging Face or to `HF_INFERENCE_ENDPOINT`.
+            to Hugging Face or to `HF_INFERENCE_ENDPOINT`. It may be a function, as for `OpenAI`.
         base_url: A dedicated endpoint's URL. The default is `HF_INFERENCE_ENDPOINT`, else the router.
         model: The model for requests that name none. On the router, `"org/model:provider"` pins a
             provider for chat.
@@ -43,6 +40,7 @@ class HuggingFace(Hosted):
         idle_timeout: As for `OpenAI`.
         send_reasoning: As for `OpenAI`.
         prices: As for `OpenAI`.
+        headers: As for `OpenAI`.
     """
 
     _KEY_VARIABLES = ("HF_TOKEN",)
@@ -50,7 +48,7 @@ class HuggingFace(Hosted):
     def __init__(
         self,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         model: str | None = None,
         params: Mapping[str, Any] | None = None,
@@ -59,6 +57,7 @@ class HuggingFace(Hosted):
         idle_timeout: float | None = None,
         send_reasoning: SendReasoning = "tool_calls",
         prices: Prices | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         domains = ["huggingface.co", "endpoints.huggingface.cloud"]
         location = Endpoint(base_url, variable="HF_INFERENCE_ENDPOINT", default=ROUTER, domains=domains)
@@ -67,10 +66,13 @@ class HuggingFace(Hosted):
             location.url += "/v1"
         self.api = api
         self._hub = import_hub()
-        self._target = Target(endpoint=location.url, native=False, send_reasoning=send_reasoning)
         super().__init__(
             location,
+            Target(
+                endpoint=location.url, native=False, send_reasoning=send_reasoning, quirks=Quirks(search=None)
+            ),
             api_key=api_key,
+            headers=headers,
             model=model,
             params=params,
             timeout=timeout,
@@ -81,31 +83,38 @@ class HuggingFace(Hosted):
     def _ambient_key(self) -> Key | None:
         return key_from(self._hub.get_token())
 
-    def _open_session(self) -> "Session":
-        return self._openai_session(self._key())
-
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         return (chat, "/chat/completions") if self.api == "chat" else (textgen, "")
 
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
+    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         if self.api == "chat":
-            return await self._exchange(request, writer)
+            return await super()._attempt(request, target, writer)
         writer.stops = [textgen.NEXT_TURN, *request.stop]  # The server leaves a stop in the text.
+        session = await self.transport.session()
+        body, reader = textgen.encode(request, target), textgen.Reader(request, target)
         if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
-            return await self._exchange(request, writer)
+            return await session.exchange(self.endpoint, body, reader, writer)
+        key = await session.key()
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
-        return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(self._generate(request), background_loop())
+        future = asyncio.run_coroutine_threadsafe(
+            self._generate(request, body, reader, key), background_loop()
         )
+        try:
+            return await asyncio.wrap_future(future)
+        except AgencyError as error:
+            session.redact(error, key)
+            raise
 
-    async def _generate(self, request: Request) -> Reply:
+    async def _generate(
+        self, request: Request, body: dict[str, Any], reader: textgen.Reader, key: Key
+    ) -> Reply:
         model = request.model if self.endpoint == ROUTER else self.endpoint
         if self.endpoint == ROUTER and "://" in str(model):
             raise RequestError("A model's name cannot be a URL. Pass a dedicated endpoint as base_url=.")
-        body, key = textgen.encode(request, self._target), self._key()
-        reader = textgen.Reader(request, self._target)
-        async with self._hub.AsyncInferenceClient(token=key.reveal(), timeout=self._idle_timeout) as client:
+        async with self._hub.AsyncInferenceClient(
+            token=key.reveal(), headers=self._headers.values, timeout=self._idle_timeout
+        ) as client:
             unknown = body["parameters"].keys() - inspect.signature(client.text_generation).parameters.keys()
             if unknown:
                 raise RequestError(f"Text generation has no parameter {', '.join(sorted(unknown))}.")
@@ -113,7 +122,7 @@ class HuggingFace(Hosted):
                 output = await client.text_generation(body["inputs"], model=model, **body["parameters"])
                 reader.read({"generated_text": output} if isinstance(output, str) else asdict(output))
             except Exception as error:
-                raise key.redacted(self._translate(error)) from None
+                raise self._translate(error) from None
         return reader.reply()
 
     def _translate(self, error: Exception) -> AgencyError:

@@ -21,6 +21,7 @@ from agency.providers._base import DEFAULT_TIMEOUT, Provider
 from agency.providers._local.engine import TARGET, Engine, encode, import_engine
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire import chat
+from agency.providers._wire.target import Target
 from agency.record import Price
 
 
@@ -48,10 +49,9 @@ class Local(Provider):
         prices: Prices | None = None,
     ) -> None:
         name = os.fspath(model)
-        super().__init__(model=name, params=params, timeout=timeout, prices=prices)
+        super().__init__(TARGET, model=name, params=params, timeout=timeout, prices=prices)
         self.prices.setdefault(name, Price(input=0, output=0))
         import_engine()
-        self.endpoint = TARGET.endpoint
         self._load = lambda: Engine(name, quantize)
         self._lock = threading.Lock()
         self._engine: concurrent.futures.Future[Engine] | None = None
@@ -87,15 +87,15 @@ class Local(Provider):
         record_wait(time.monotonic() - started)
         return self._one_at_a_time
 
-    def _encode(self, request: Request) -> tuple[None, dict[str, Any]]:
+    def _encode(self, request: Request, target: Target) -> tuple[None, dict[str, Any]]:
         return None, encode(request)
 
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
+    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         if request.model != self.model:
             raise RequestError(
                 f"This Local runs {self.model!r}, not {request.model!r}. Make one for each model."
             )
-        reader = chat.Reader(request, TARGET)
+        reader = chat.Reader(request, target)
         writer.stops = request.stop  # The engine streams the start of a stop that spans several tokens.
         events = (await self._loaded()).generate(request)
         try:

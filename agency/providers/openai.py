@@ -1,28 +1,27 @@
 """OpenAI, and the servers that copy its formats."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from agency._metering.prices import Prices
 from agency._util.checks import check_choice
-from agency.client import Reply, Request
+from agency.client import Request
 from agency.providers._base import DEFAULT_TIMEOUT
-from agency.providers._http.hosted import Hosted
-from agency.providers._http.keys import Endpoint
-from agency.providers._sink_writer import SinkWriter
+from agency.providers._hosts import AZURE_QUIRKS, HOSTS, quirks_at
+from agency.providers._http.hosted import Hosted, url_of
+from agency.providers._http.keys import ApiKey, Endpoint
 from agency.providers._wire import chat, responses
-from agency.providers._wire.common import SendReasoning, Target
-
-if TYPE_CHECKING:
-    from agency.providers._http.session import Session
+from agency.providers._wire.target import Quirks, SendReasoning, Target
 
 
 class OpenAI(Hosted):
-    """OpenAI, or any server that speaks its formats: vLLM, Ollama, llama.cpp, Gemini, OpenRouter.
+    """OpenAI, or any server that speaks its formats. `connect` knows many of those by name.
 
     Args:
-        api_key: The default is `OPENAI_API_KEY`, which is only sent to OpenAI or to `OPENAI_BASE_URL`.
+        api_key: The default is `OPENAI_API_KEY`, which is only sent to OpenAI or to `OPENAI_BASE_URL`. A
+            sync or async function is asked for the key at each call.
         base_url: The default is `OPENAI_BASE_URL`, else OpenAI's.
         model: The model for requests that name none.
         params: Body fields for every request.
@@ -34,14 +33,17 @@ class OpenAI(Hosted):
             server that wrote it: those with `"tool_calls"`, `"always"` or `"never"`.
         prices: By model, a `Price` or `(input, output)` in dollars per million tokens, for the record of a
             turn and for a `Budget`.
+        headers: Sent with every request, in place of any of the same name.
+        sdk_client: Your own `AsyncOpenAI` or `AsyncAzureOpenAI`, in place of `api_key` and `base_url`. It
+            makes the calls, without its own retries, and is yours to close.
     """
 
-    _KEY_VARIABLES = ("OPENAI_API_KEY",)
+    _KEY_VARIABLES: tuple[str, ...] = ("OPENAI_API_KEY",)
 
     def __init__(
         self,
         *,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         model: str | None = None,
         params: Mapping[str, Any] | None = None,
@@ -50,33 +52,67 @@ class OpenAI(Hosted):
         idle_timeout: float | None = None,
         send_reasoning: SendReasoning = "tool_calls",
         prices: Prices | None = None,
+        headers: Mapping[str, str] | None = None,
+        sdk_client: Any = None,
     ) -> None:
+        if sdk_client is not None:
+            base_url = url_of(sdk_client, "openai", api_key=api_key, base_url=base_url)
+        location, target = self._locate(base_url, sdk_client)
+        self.api = api or ("responses" if target.native and location.is_vendor else "chat")
+        check_choice("api", self.api, ("responses", "chat"))
+        super().__init__(
+            location,
+            replace(target, send_reasoning=send_reasoning),
+            api_key=api_key,
+            headers=headers,
+            model=model,
+            params=params,
+            timeout=timeout,
+            idle_timeout=idle_timeout,
+            prices=prices,
+            sdk_client=sdk_client,
+        )
+
+    def _locate(self, base_url: str | None, sdk_client: Any) -> tuple[Endpoint, Target]:
         location = Endpoint(
             base_url,
             variable="OPENAI_BASE_URL",
             default="https://api.openai.com/v1",
             domains=["api.openai.com"],
         )
-        self.api = api or ("responses" if location.is_vendor else "chat")
-        check_choice("api", self.api, ("responses", "chat"))
-        self._target = Target(endpoint=location.url, native=location.is_vendor, send_reasoning=send_reasoning)
-        super().__init__(
-            location,
-            api_key=api_key,
-            model=model,
-            params=params,
-            timeout=timeout,
-            idle_timeout=idle_timeout,
-            prices=prices,
-        )
+        if location.is_vendor:
+            return location, Target(endpoint=location.url, native=True, quirks=Quirks(think_tags=False))
+        if sdk_client is not None:
+            from openai import AsyncAzureOpenAI
 
-    def _open_session(self) -> "Session":
-        return self._openai_session(self._key(), share_environment=self._location.trusted)
+            if isinstance(sdk_client, AsyncAzureOpenAI):
+                return location, Target(endpoint=location.url, native=True, quirks=AZURE_QUIRKS)
+        return location, Target(endpoint=location.url, native=False, quirks=quirks_at(location.url))
+
+    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
+        return self._openai_headers(http_client, trusted=self._location.trusted)
 
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         return (chat, "/chat/completions") if self.api == "chat" else (responses, "/responses")
 
-    async def _attempt(self, request: Request, writer: SinkWriter) -> Reply:
-        if self.api == "responses":
-            writer.stops = request.stop
-        return await self._exchange(request, writer)
+
+class Compatible(OpenAI):
+    """One of the services that `connect` knows by name. The other arguments are those of `OpenAI`."""
+
+    def __init__(self, service: str, **arguments: Any) -> None:
+        self.service = service
+        self._KEY_VARIABLES = (HOSTS[service].key_variable,)
+        super().__init__(**arguments)
+
+    def _locate(self, base_url: str | None, sdk_client: Any) -> tuple[Endpoint, Target]:
+        host = HOSTS[self.service]
+        location = Endpoint(
+            base_url,
+            variable=f"{self.service.upper()}_BASE_URL",
+            default=host.url,
+            domains=[host.domain] if host.domain else [],
+        )
+        return location, Target(endpoint=location.url, native=False, quirks=host.quirks)
+
+    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
+        return self._openai_headers(http_client, trusted=False)

@@ -23,6 +23,7 @@ from agency.systems._forms import ShortText, one_of, output_model
 from agency.systems._react_text import Step, parse_step
 from agency.systems._run import GaveUp, Outcome, Run, System
 from agency.systems._tool_text import as_arguments, describe_input
+from agency.tools.tool import as_tools
 
 _TOOLS = """\
 {% for tool in tools %}
@@ -88,7 +89,7 @@ class ReAct(System):
         self._structured = structured
         described = [
             {"name": tool.name, "description": tool.description, "input": describe_input(tool)}
-            for tool in self.agent.config.tools
+            for tool in as_tools(self.agent.config.tools)
         ]
         rules = self.prompts.render("structured" if structured else "system", tools=described)
         self._history: Sequence[Message] = [*self.agent.messages, Message("system", rules, origin=_ORIGIN)]
@@ -185,6 +186,7 @@ class _Steps:
     async def _structured_step(self, request: Request, actions: list[str]) -> tuple[Reply, Step]:
         options: dict[str, Any] = {"model": request.model, "max_tokens": request.max_tokens}
         options |= {"temperature": request.temperature, "stop": request.stop, "params": request.params}
+        options["effort"] = request.effort
         asker = Agent(self._name, client=self.client, messages=request.messages, **options)
         try:
             chosen = await asker.respond(

@@ -6,7 +6,8 @@ from json import loads
 from typing import Any
 
 from agency._util.fields import without_unset
-from agency.messages import ToolCall
+from agency.messages import Citation, ToolCall
+from agency.providers._wire.common import data_url
 from agency.testing.steps import Fault, ScriptedAnswer
 
 Json = dict[str, Any]
@@ -30,6 +31,13 @@ class Rendering:
 def error_body(wire_format: str, fault: Fault) -> Json:
     if wire_format == "anthropic":
         return {"type": "error", "error": {"type": fault.code or "api_error", "message": fault.message}}
+    if wire_format == "gemini":
+        status = fault.code.upper() or "UNKNOWN"
+        return {
+            "error": without_unset(
+                code=fault.http_status != 200 and fault.http_status, message=fault.message, status=status
+            )
+        }
     if wire_format == "text":
         return {"error": fault.message, "error_type": fault.code}
     return {
@@ -41,10 +49,14 @@ def _halves(text: str) -> tuple[str, str]:
     return text[: len(text) // 2], text[len(text) // 2 :]
 
 
+def _url_citation(citation: Citation) -> Json:
+    return {"url": citation.url or "", "title": citation.title or "", "start_index": 0, "end_index": 0}
+
+
 def chat(scripted: ScriptedAnswer, model: str) -> Rendering:
     reply, message = scripted.reply, scripted.reply.message
     envelope = {"id": "chatcmpl-fake", "created": 0, "model": model} | without_unset(service_tier=reply.tier)
-    finish = "content_filter" if reply.finish == "refusal" else reply.finish
+    finish = {"refusal": "content_filter", "unfinished": "length"}.get(reply.finish, reply.finish)
     usage = {
         **without_unset(cost=reply.reported_usd),
         "prompt_tokens": reply.usage.input_tokens,
@@ -77,6 +89,15 @@ def chat(scripted: ScriptedAnswer, model: str) -> Rendering:
     said: Json = {"role": "assistant", "content": message.text or None}
     if message.reasoning:
         said["reasoning_content"] = message.reasoning
+    extras = without_unset(
+        annotations=[{"type": "url_citation", "url_citation": _url_citation(c)} for c in message.citations],
+        images=[
+            {"type": "image_url", "image_url": {"url": data_url(image)}} for image in message.attachments
+        ],
+    )
+    if extras:
+        said |= extras
+        events.append(chunk(extras))
     if message.tool_calls:
         said["tool_calls"] = [call_entry(call, call.arguments) for call in message.tool_calls]
     choice = {"index": 0, "message": said, "finish_reason": finish}
@@ -99,8 +120,14 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
         output.append(
             {"type": "reasoning", "id": "rs_fake", "summary": summary, "encrypted_content": "sealed"}
         )
+    for number, image in enumerate(message.attachments):
+        result = image.to_dict()["data"]
+        output.append(
+            {"type": "image_generation_call", "id": f"ig_{number}", "status": "completed", "result": result}
+        )
     if message.text:
-        content = [{"type": "output_text", "text": message.text, "annotations": []}]
+        annotations = [{"type": "url_citation"} | _url_citation(citation) for citation in message.citations]
+        content = [{"type": "output_text", "text": message.text, "annotations": annotations}]
         output.append(
             {
                 "type": "message",
@@ -113,7 +140,11 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
     for call in message.tool_calls:
         fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
         output.append({"type": "function_call", "id": f"fc_{call.id}"} | fields)
-    reason = {"length": "max_output_tokens", "refusal": "content_filter"}.get(reply.finish)
+    reason = {
+        "length": "max_output_tokens",
+        "unfinished": "max_output_tokens",
+        "refusal": "content_filter",
+    }.get(reply.finish)
     plain = {
         "id": "resp_fake",
         "object": "response",
@@ -160,6 +191,7 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
 def anthropic(scripted: ScriptedAnswer, model: str) -> Rendering:
     reply = scripted.reply
     reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "refusal": "refusal"}
+    reasons["unfinished"] = "pause_turn"
     cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens
     usage = {
         "input_tokens": reply.usage.input_tokens - cached,
@@ -195,6 +227,7 @@ def anthropic(scripted: ScriptedAnswer, model: str) -> Rendering:
 def _anthropic_blocks(scripted: ScriptedAnswer) -> Iterator[tuple[Json, Json, list[Json]]]:
     """Yield each block, its fields as they are when a stream opens it, and its deltas."""
     message = scripted.reply.message
+    deltas: list[Json]
     if message.reasoning:
         deltas = [{"type": "thinking_delta", "thinking": d.reasoning} for d in scripted.deltas if d.reasoning]
         deltas.append({"type": "signature_delta", "signature": "signed"})
@@ -202,11 +235,67 @@ def _anthropic_blocks(scripted: ScriptedAnswer) -> Iterator[tuple[Json, Json, li
         yield block, {"thinking": "", "signature": ""}, deltas
     if message.text:
         deltas = [{"type": "text_delta", "text": delta.text} for delta in scripted.deltas if delta.text]
-        yield {"type": "text", "text": message.text}, {"text": ""}, deltas
+        citations = [
+            {
+                "type": "web_search_result_location",
+                "url": c.url or "",
+                "title": c.title,
+                "cited_text": c.text or "",
+                "encrypted_index": "sealed",
+            }
+            for c in message.citations
+        ]
+        deltas += [{"type": "citations_delta", "citation": citation} for citation in citations]
+        blank = {"text": "", "citations": []} if citations else {"text": ""}
+        yield {"type": "text", "text": message.text} | without_unset(citations=citations), blank, deltas
     for call in message.tool_calls:
         deltas = [{"type": "input_json_delta", "partial_json": half} for half in _halves(call.arguments)]
         use = {"type": "tool_use", "id": call.id, "name": call.name, "input": loads(call.arguments or "{}")}
         yield use, {"input": {}}, deltas
+
+
+def gemini(scripted: ScriptedAnswer, model: str) -> Rendering:
+    reply, message, usage = scripted.reply, scripted.reply.message, scripted.reply.usage
+    counts = without_unset(
+        promptTokenCount=usage.input_tokens,
+        candidatesTokenCount=usage.output_tokens - usage.reasoning_tokens,
+        thoughtsTokenCount=usage.reasoning_tokens or None,
+        cachedContentTokenCount=usage.cache_read_tokens or None,
+        totalTokenCount=usage.input_tokens + usage.output_tokens,
+        serviceTier=reply.tier,
+    )
+
+    def said(text: str, reasoning: str | None) -> list[Json]:
+        thought: list[Json] = [{"text": reasoning, "thought": True}] if reasoning else []
+        return [*thought, {"text": text}] if text else thought
+
+    def response(parts: list[Json], **candidate: Any) -> Json:
+        candidates = [{"content": {"role": "model", "parts": parts}, "index": 0} | candidate]
+        return {"candidates": candidates, "modelVersion": model, "usageMetadata": counts}
+
+    rest: list[Json] = [
+        {"inlineData": {"mimeType": image.media_type, "data": image.to_dict()["data"]}}
+        for image in message.attachments
+    ]
+    rest += [
+        {"functionCall": {"id": call.id, "name": call.name, "args": loads(call.arguments or "{}")}}
+        for call in message.tool_calls
+    ]
+    if message.reasoning:  # The signature goes with the first call, or else in a part of its own.
+        rest = rest or [{"text": ""}]
+        rest[0]["thoughtSignature"] = "c2lnbmVk"
+    grounding = without_unset(
+        webSearchQueries=[f"query {number}" for number in range(usage.web_searches)],
+        groundingChunks=[{"web": without_unset(uri=c.url, title=c.title)} for c in message.citations],
+    )
+    reason = {"length": "MAX_TOKENS", "unfinished": "MAX_TOKENS", "refusal": "SAFETY"}.get(
+        reply.finish, "STOP"
+    )
+    end = without_unset(finishReason=reason, groundingMetadata=grounding)
+    events = [response(said(delta.text, delta.reasoning)) for delta in scripted.deltas]
+    return Rendering(
+        response(said(message.text, message.reasoning) + rest, **end), events, [response(rest, **end)]
+    )
 
 
 def text(scripted: ScriptedAnswer, model: str) -> Rendering:

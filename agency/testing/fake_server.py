@@ -14,11 +14,18 @@ from agency.client import Usage
 from agency.testing import _formats
 from agency.testing.steps import Fault, Script, ScriptedAnswer
 
-_ROUTES = {"/chat/completions": "chat", "/responses": "responses", "/messages": "anthropic"}
+_ROUTES = {
+    "/chat/completions": "chat",
+    "/responses": "responses",
+    "/messages": "anthropic",
+    ":generateContent": "gemini",
+    ":streamGenerateContent": "gemini",
+}
 _RENDERERS = {
     "chat": _formats.chat,
     "responses": _formats.responses,
     "anthropic": _formats.anthropic,
+    "gemini": _formats.gemini,
     "text": _formats.text,
 }
 
@@ -39,7 +46,7 @@ class Received:
 
 
 class FakeServer:
-    """Speaks Chat Completions, Responses, Anthropic Messages and Hugging Face text generation on loopback.
+    """Speaks Chat Completions, Responses, Messages, Gemini and Hugging Face text generation on loopback.
 
     Use it in a `with` or an `async with` block, and give a provider `base_url=server.url`. It runs on a
     thread of its own. If its script runs out or fails, the block raises that error when it ends.
@@ -108,15 +115,19 @@ class FakeServer:
         wire_format = "text" if "inputs" in body else next(iter(routes), None)
         if wire_format is None:
             return web.json_response({"error": {"message": "No such route."}}, status=404)
+        model, stream = body.get("model", ""), bool(body.get("stream"))
+        if wire_format == "gemini":  # It has both in the path.
+            model, _, method = request.path.partition("/models/")[2].rpartition(":")
+            stream = method == "streamGenerateContent"
         try:
             scripted = await self._script.next(received)
             if isinstance(scripted.failure, BaseException):
                 raise TypeError("An exception is for ScriptedClient. Give FakeServer a Fault.")
-            rendering = _RENDERERS[wire_format](scripted, scripted.reply.model or body.get("model", ""))
+            rendering = _RENDERERS[wire_format](scripted, scripted.reply.model or model)
         except Exception as error:
             self._mistakes.append(error)
             return web.json_response({"error": {"message": str(error)}}, status=400)
-        return await _play(request, wire_format, scripted, rendering, stream=bool(body.get("stream")))
+        return await _play(request, wire_format, scripted, rendering, stream=stream)
 
 
 async def _play(

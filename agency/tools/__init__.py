@@ -3,9 +3,21 @@
 from agency.tools.fetch import Fetch
 from agency.tools.files import Files
 from agency.tools.host import Bash, Python
+from agency.tools.hosted import CodeExecution, WebSearch
 from agency.tools.human import Human
 from agency.tools.mcp import mcp_tools
 from agency.tools.sandbox import Sandbox
 from agency.tools.tool import Tool
 
-__all__ = ["Bash", "Fetch", "Files", "Human", "Python", "Sandbox", "Tool", "mcp_tools"]
+__all__ = [
+    "Bash",
+    "CodeExecution",
+    "Fetch",
+    "Files",
+    "Human",
+    "Python",
+    "Sandbox",
+    "Tool",
+    "WebSearch",
+    "mcp_tools",
+]

@@ -6,29 +6,20 @@ What they all accept already is left exactly as it is, because it is part of cac
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 from agency._util.schema_checker import SchemaChecker, is_python_pattern
+from agency._util.subschemas import LOOKAROUND, subschemas
 from agency._util.text import digest
 
 Json = dict[str, Any]
 
 _REFUSED_AT_THE_TOP = ("$ref", "allOf", "anyOf", "oneOf", "not", "enum", "const")
 _REFUSED_IN_A_PROPERTY_NAME = re.compile(r"[^a-zA-Z0-9_.-]")
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
-_HOLD_SCHEMAS_BY_NAME = (
-    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
-    *("$defs", "definitions"),
-)
-_HOLD_SCHEMAS = (
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema"),
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-)
 
 
 @dataclass(frozen=True)
@@ -80,7 +71,7 @@ def adapt_schema(original: Json) -> AdaptedSchema:
     schema = deepcopy(original)
     references = _find_references(schema)
     _rewrite_keywords(schema)
-    rewritten = {id(node) for node in _subschemas(schema)}
+    rewritten = {id(node) for node in subschemas(schema)}
     for _, target in references:
         if isinstance(target, dict) and id(target) not in rewritten:  # Such as `#/components/schemas/Pet`.
             _rewrite_keywords(target)
@@ -111,26 +102,12 @@ def _with_original_name(node: Any, name: str) -> Any:
     return node
 
 
-def _subschemas(node: Any) -> Iterator[Json]:
-    """Yield a schema and every schema inside it, in any draft, valid or not."""
-    if isinstance(node, list):
-        for item in node:
-            yield from _subschemas(item)
-    elif isinstance(node, dict):
-        yield node
-        for keyword, value in node.items():
-            if keyword in _HOLD_SCHEMAS:
-                yield from _subschemas(value)
-            elif keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-
-
 def _find_references(schema: Json) -> list[tuple[Json, Any]]:
     """Return each schema that has a `$ref`, with its target."""
     found: dict[int, tuple[Json, Any]] = {}
     pending = [schema]
     while pending:
-        for node in _subschemas(pending.pop()):
+        for node in subschemas(pending.pop()):
             if "$ref" in node and id(node) not in found:
                 target = _resolve(schema, node["$ref"])
                 found[id(node)] = node, target
@@ -142,12 +119,12 @@ def _resolve(root: Json, reference: Any) -> Any:
     """Return the part of a schema that a reference leads to, or None if it leads anywhere else."""
     address, _, fragment = unquote(str(reference)).partition("#")
     target: Any = (
-        next((node for node in _subschemas(root) if node.get("$id") == address), None) if address else root
+        next((node for node in subschemas(root) if node.get("$id") == address), None) if address else root
     )
     if fragment and not fragment.startswith("/"):
         anchored = (
             node
-            for node in _subschemas(target)
+            for node in subschemas(target)
             if fragment in (node.get("$anchor"), node.get("$dynamicAnchor"))
             or node.get("$id") == f"#{fragment}"
         )
@@ -163,10 +140,10 @@ def _resolve(root: Json, reference: Any) -> Any:
 
 
 def _rewrite_keywords(schema: Json) -> None:
-    for node in _subschemas(schema):
+    for node in subschemas(schema):
         _upgrade_draft(node)
     _remove_invalid_keywords(schema)
-    for node in _subschemas(schema):
+    for node in subschemas(schema):
         _give_items(node)
         _describe_refused_patterns(node)
 
@@ -184,7 +161,7 @@ def _upgrade_draft(node: Json) -> None:
 def _remove_invalid_keywords(schema: Json) -> None:
     from jsonschema import Draft202012Validator
 
-    nodes = {id(node) for node in _subschemas(schema)}
+    nodes = {id(node) for node in subschemas(schema)}
     invalid = []
     for error in Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(schema):
         part: Any = schema
@@ -210,7 +187,7 @@ def _describe_refused_patterns(node: Json) -> None:
     """OpenAI refuses a pattern that has a lookaround, or that Python cannot compile."""
 
     def is_refused(pattern: str) -> bool:
-        return bool(_LOOKAROUND.search(pattern)) or not is_python_pattern(pattern)
+        return bool(LOOKAROUND.search(pattern)) or not is_python_pattern(pattern)
 
     if is_refused(node.get("pattern", "")):
         _move_to_description(node, ("pattern",))

@@ -14,6 +14,7 @@ from agency._util.checks import check_count, check_number
 from agency._util.schema_checker import SchemaChecker
 from agency._util.text import shorten
 from agency._util.threads import in_thread
+from agency.client import HostedTool
 from agency.config import RunnableTool
 from agency.errors import AuthError, BillingError, BudgetError, CacheMissError, Paused, ScriptError, ToolError
 from agency.messages import Message, ToolCall
@@ -196,23 +197,36 @@ def _ending_error(error: BaseException) -> BaseException | None:
     return error if isinstance(error, _ENDS_THE_TURN) else None
 
 
-def as_tools(items: Iterable[Any]) -> tuple[Tool, ...]:
+def as_agent_tools(items: Iterable[Any]) -> tuple[Tool | HostedTool, ...]:
     """Turn what a user gave as `tools=` into tools with distinct names."""
-    if callable(items) or isinstance(items, Tool | str):
+    if callable(items) or isinstance(items, Tool | HostedTool | str):
         raise TypeError("tools must be a list, even for one tool: tools=[tool].")
-    tools: dict[str, Tool] = {}
+    tools: dict[str, Tool | HostedTool] = {}
     for item in items:
-        if isinstance(item, type) and issubclass(item, Tool):
+        if isinstance(item, type) and issubclass(item, Tool | HostedTool):
             raise TypeError(f"Pass an instance as a tool: {item.__name__}().")
-        if not (isinstance(item, Tool) or callable(item)):
+        if not (isinstance(item, Tool | HostedTool) or callable(item)):
             raise TypeError(
                 f"A tool must be a function, a Tool or agent.as_tool(...), not {type(item).__name__}."
             )
-        tool = item if isinstance(item, Tool) else FunctionTool(item)
+        tool = item if isinstance(item, Tool | HostedTool) else FunctionTool(item)
         if tool.name in tools:
             raise ValueError(f"Two tools are named {tool.name!r}.")
         tools[tool.name] = tool
     return tuple(tools.values())
+
+
+def as_tools(items: Iterable[Any]) -> tuple[Tool, ...]:
+    """Like `as_agent_tools`, for code that runs every tool itself."""
+    tools = []
+    for tool in as_agent_tools(items):
+        if isinstance(tool, HostedTool):
+            raise TypeError(
+                f"Only the vendor can run {type(tool).__name__}(), so it cannot be used here. Give it to an "
+                "Agent of its own, and pass that agent's as_tool(...)."
+            )
+        tools.append(tool)
+    return tuple(tools)
 
 
 def as_name(text: str) -> str:

@@ -133,7 +133,9 @@ class Cached(Wrapper):
                 "tool or option makes a new request. To record one, run it once without replay_only."
             )
         reply = await complete_and_record(self.client, request)
-        is_empty = not (reply.message.text.strip() or reply.message.tool_calls)
+        message = reply.message
+        has_content = message.text.strip() or message.tool_calls or message.attachments
+        is_empty = not has_content and reply.finish != "unfinished"
         # An empty value is asked for again, and a replay of that turn needs both replies.
         if not reply.fallback and (not is_empty or request.output_schema is not None):
             await self._entries.write(key, reply, rejected=is_empty or reply.finish == "refusal")

@@ -1,6 +1,7 @@
 """OpenTelemetry spans for calls."""
 
 import json
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -57,11 +58,14 @@ class Traced(Wrapper):
 
 
 def _destination(backend: Backend, model: str | None) -> dict[str, Any]:
-    attributes = {
+    address = urlsplit(backend.endpoint or "")
+    attributes: dict[str, Any] = {
         "gen_ai.provider.name": provider_name(backend),
         "gen_ai.request.model": model,
-        "server.address": urlsplit(backend.endpoint or "").hostname,
+        "server.address": address.hostname,
     }
+    with suppress(ValueError):  # A user's client may have any text as its endpoint.
+        attributes["server.port"] = address.port or {"http": 80, "https": 443}.get(address.scheme)
     return without_unset(**attributes)
 
 
@@ -76,6 +80,8 @@ def _answered(reply: Reply) -> dict[str, Any]:
         attributes["gen_ai.usage.input_tokens"] = reply.usage.input_tokens
         attributes["gen_ai.usage.output_tokens"] = reply.usage.output_tokens
         attributes["gen_ai.usage.cache_read.input_tokens"] = reply.usage.cache_read_tokens
+        attributes["gen_ai.usage.cache_creation.input_tokens"] = reply.usage.cache_write_tokens or None
+        attributes["gen_ai.usage.reasoning.output_tokens"] = reply.usage.reasoning_tokens or None
     return without_unset(**attributes)
 
 

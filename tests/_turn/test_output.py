@@ -12,9 +12,9 @@ import pytest
 
 from agency import Agent, Cached, MemoryCache, OutputError, Usage
 from agency._turn.output import Output
+from agency._util.subschemas import subschemas
 from agency.providers._wire import anthropic, chat, responses
-from agency.providers._wire.common import Target
-from agency.providers._wire.schemas import subschemas
+from agency.providers._wire.target import Target
 from agency.testing import ScriptedClient
 
 from support.contracts import check_body
@@ -136,7 +136,7 @@ async def test_another_vendor_s_server_is_given_the_schema_to_enforce_and_in_the
     assert await agent.respond(output=Review) == Review(score=3)
     body = server.requests[0].body
     check_body(wire_of(name), body)
-    assert json.dumps(body).count("Its colour.") == (1 if name.startswith("azure") else 2)
+    assert json.dumps(body).count("Its colour.") == (1 if name.startswith(("azure", "gemini")) else 2)
 
 
 @pytest.mark.parametrize(("kind", "text", "value"), CASES)

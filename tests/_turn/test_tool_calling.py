@@ -148,7 +148,8 @@ async def test_the_round_trip_on_every_provider_leaves_equal_histories_plain_and
         assert (results(agent), agent.usage) == (["2", "42"], Usage(20, 10))
         histories.append(agent.messages)
     assert histories[0] == histories[1]
-    assert ["tool_choice" in received.body for received in server.requests] == [True, False] * 2
+    choice = "toolConfig" if name == "gemini" else "tool_choice"
+    assert [choice in received.body for received in server.requests] == [True, False] * 2
     if wire_of(name) != "chat":  # There, reasoning_content is an extension that OpenAI's types lack.
         check_body(wire_of(name), server.requests[-1].body)
 

@@ -8,22 +8,24 @@ import pytest
 from azure.core.credentials import AccessToken
 
 from agency import AgencyError, Agent, AuthError, Cached, DiskCache, Retrying
-from agency.providers import Anthropic, Azure, HuggingFace, Local, OpenAI, connect
+from agency.providers import Anthropic, Azure, Gemini, HuggingFace, Local, OpenAI, connect
 from agency.providers._http.keys import Endpoint
 
-from support.helpers import KEY, PROVIDERS, ask, provider
+from support.helpers import KEY, PROVIDERS, ask, key_in, provider
 
 SECRET = "hf_environment-secret"
 ENDPOINT_VARIABLES = {
     OpenAI: "OPENAI_BASE_URL",
     Azure: "AZURE_OPENAI_ENDPOINT",
     Anthropic: "ANTHROPIC_BASE_URL",
+    Gemini: "GOOGLE_GEMINI_BASE_URL",
     HuggingFace: "HF_INFERENCE_ENDPOINT",
 }
 KEY_VARIABLES = {
     OpenAI: "OPENAI_API_KEY",
     Azure: "AZURE_OPENAI_API_KEY",
     Anthropic: "ANTHROPIC_API_KEY",
+    Gemini: "GOOGLE_API_KEY",
     HuggingFace: "HF_TOKEN",
 }
 
@@ -32,6 +34,7 @@ KEY_VARIABLES = {
 @pytest.mark.parametrize("name", PROVIDERS)
 async def test_nothing_from_the_environment_goes_to_a_url_passed_in_code(server, name, api_key, monkeypatch):
     others = [
+        "GEMINI_API_KEY",
         "OPENAI_ADMIN_KEY",
         "OPENAI_ORG_ID",
         "OPENAI_PROJECT_ID",
@@ -46,7 +49,7 @@ async def test_nothing_from_the_environment_goes_to_a_url_passed_in_code(server,
     server.add("ok")
     await provider(name, server.url, api_key=api_key).complete(ask())
     assert SECRET not in repr(server.requests)
-    assert server.requests[0].headers["authorization"] == f"Bearer {api_key or 'none'}"
+    assert key_in(server.requests[0]) == (api_key or "none")
 
 
 @pytest.mark.parametrize("name", PROVIDERS)
@@ -57,7 +60,7 @@ async def test_the_environment_s_key_goes_to_its_endpoint_and_is_read_when_calle
     monkeypatch.setenv(KEY_VARIABLES[kind], f"{SECRET}\r\n")
     server.add("ok")
     await client.complete(ask())
-    assert server.requests[0].headers["authorization"] == f"Bearer {SECRET}"
+    assert key_in(server.requests[0]) == SECRET
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -34,6 +35,7 @@ from support.helpers import (
     ask,
     free_port,
     json_body,
+    key_in,
     provider,
     run_code,
     said,
@@ -72,7 +74,7 @@ async def test_a_reply_with_every_option(server, name, heard):
     assert heard is None or heard.text == text
     [received] = server.requests
     check_body(wire_of(name), received.body)
-    assert received.headers["authorization"] == f"Bearer {KEY}"
+    assert key_in(received) == KEY
     assert not [header for header in received.headers if header.startswith("x-stainless")]
     assert "Be brief." in str(received.body)
 
@@ -98,6 +100,8 @@ async def test_unset_options_are_not_sent_and_params_are(server, name, plain, wh
 @pytest.mark.parametrize("name", CHAT_PROVIDERS)
 async def test_usage_and_reasoning_are_alike_plain_and_streamed(server, name):
     usage = Usage(100, 20, cache_read_tokens=30, cache_write_tokens=10, reasoning_tokens=5)
+    if name == "gemini":  # It has no fee for writing to its cache.
+        usage = replace(usage, cache_write_tokens=0)
     calls = [ToolCall("c1", "add", '{"a": 1}'), ToolCall("c2", "add", "{}")]
     server.add(*[said("Hi", reasoning="Hm", usage=usage, tool_calls=calls, finish="tool_calls")] * 2)
     client, heard = provider(name, server.url), Heard()
@@ -132,7 +136,7 @@ async def test_tools_attachments_and_schemas_fit_the_sdk_s_types(server, name, c
     body = server.requests[0].body
     check_body(wire_of(name), body)
     assert all(file.to_dict()["data"] in str(body) for file in files)
-    assert {"tools", "tool_choice"} <= set(body)
+    assert {"tools", "toolConfig" if name == "gemini" else "tool_choice"} <= set(body)
 
 
 @pytest.mark.parametrize("name", ["openai-responses", "azure-responses", "huggingface-text"])
@@ -290,7 +294,7 @@ async def test_more_calls_than_connections_wait_outside_their_time_limit(server,
         await asyncio.sleep(0.1)
         return "ok"
 
-    monkeypatch.setattr("agency.providers._http.session._max_connections", lambda: 4)
+    monkeypatch.setattr("agency.providers._http.session.max_connections", lambda: 4)
     server.add(*[slowly] * 100)
     client = provider("openai-chat", server.url, timeout=2)
     replies = await asyncio.gather(*(client.complete(ask()) for _ in range(100)))

@@ -30,8 +30,8 @@ from agency import (
 )
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire import anthropic, chat, responses
-from agency.providers._wire.common import Target
 from agency.providers._wire.failures import failure
+from agency.providers._wire.target import Target
 from agency.testing import FakeServer, Fault
 
 from support.contracts import check_body

@@ -2,12 +2,15 @@
 
 import collections.abc
 import functools
+import json
 import re
 import types
 import typing
 
+import pydantic
 import typing_extensions
 from anthropic.types import message_create_params
+from google.genai import types as gemini
 from huggingface_hub import TextGenerationInputGenerateParameters
 from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
@@ -33,9 +36,41 @@ def check_body(wire, body):
         assert set(body) <= {"inputs", "parameters", "stream"}
         assert set(body["parameters"]) <= set(TextGenerationInputGenerateParameters.__dataclass_fields__)
         return
+    if wire == "gemini":
+        check_gemini(body)
+        return
     assert mismatch(body, TYPES[wire][bool(body.get("stream"))], "body") is None
     if wire == "anthropic":
         check_anthropic_turns(body)
+
+
+GEMINI_FIELDS = {
+    "contents": list[gemini.Content],
+    "systemInstruction": gemini.Content,
+    "tools": list[gemini.Tool],
+    "toolConfig": gemini.ToolConfig,
+    "generationConfig": gemini.GenerationConfig,
+}
+
+
+def check_gemini(body):
+    """Google's types refuse unknown fields, and warn of an unknown member of an enum."""
+    for name, value in body.items():
+        pydantic.TypeAdapter(GEMINI_FIELDS[name]).validate_json(json.dumps(value))
+    contents = body["contents"]
+    assert contents[0]["role"] == contents[-1]["role"] == "user"
+    asked = []
+    for content in contents:
+        parts = content["parts"]
+        assert parts
+        assert all(part.get("text", "unset").strip() or "thoughtSignature" in part for part in parts)
+        results = [part["functionResponse"] for part in parts if "functionResponse" in part]
+        assert [(result["name"], result.get("id")) for result in results] == asked
+        assert all(result["response"] for result in results)
+        assert len(results) in (0, len(parts))
+        calls = [part["functionCall"] for part in parts if "functionCall" in part]
+        assert all(re.match("[a-zA-Z_]", call["name"]) for call in calls)
+        asked = [(call["name"], call.get("id")) for call in calls]
 
 
 def check_anthropic_turns(body):

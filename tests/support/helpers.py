@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agency import Agent, Message, Reply, Request, ToolCall
-from agency.providers import Anthropic, Azure, HuggingFace, OpenAI
+from agency.providers import Anthropic, Azure, Gemini, HuggingFace, OpenAI
 from agency.testing import Fault, ScriptedClient
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +22,7 @@ PROVIDERS = {
     "azure-chat": (Azure, {}, "chat"),
     "azure-responses": (Azure, {"api": "responses"}, "responses"),
     "anthropic": (Anthropic, {}, "anthropic"),
+    "gemini": (Gemini, {}, "gemini"),
     "huggingface-chat": (HuggingFace, {}, "chat"),
     "huggingface-text": (HuggingFace, {"api": "text"}, "text"),
 }
@@ -35,6 +36,12 @@ def provider(name, url, **arguments):
 
 def wire_of(name):
     return PROVIDERS[name][2]
+
+
+def key_in(received):
+    headers = received.headers
+    assert ("authorization" in headers) != ("x-goog-api-key" in headers)
+    return headers.get("x-goog-api-key") or headers["authorization"].removeprefix("Bearer ")
 
 
 def ask(text="Hi", **fields):

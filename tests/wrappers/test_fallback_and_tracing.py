@@ -1,4 +1,5 @@
 import json
+from urllib.parse import urlsplit
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -87,6 +88,7 @@ async def test_spans_follow_the_conventions_and_hold_no_content(server, tracing)
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "anthropic",
         "server.address": "127.0.0.1",
+        "server.port": urlsplit(server.url).port,
         "gen_ai.request.model": "m",
         "gen_ai.request.max_tokens": 9,
         "gen_ai.response.model": "m",

@@ -1,12 +1,12 @@
 """What the providers that speak HTTP have in common."""
 
 import importlib
+import inspect
 import json
 import os
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -15,40 +15,44 @@ from agency._util.checks import check_number
 from agency.client import Reply, Request
 from agency.errors import AuthError
 from agency.providers._base import Provider
-from agency.providers._http.keys import NO_KEY, Endpoint, Key, header_names, key_from
+from agency.providers._http.headers import UserHeaders, bearer, sdk_headers
+from agency.providers._http.keys import NO_KEY, ApiKey, Endpoint, Key, KeyFunction, given_key, key_from
 from agency.providers._http.transport import Transport
 from agency.providers._sink_writer import SinkWriter
-from agency.providers._wire.common import Target
+from agency.providers._wire.target import Target
 
 if TYPE_CHECKING:
     from agency.providers._http.session import Session
 
 
 class Hosted(Provider):
-    """A provider with a key and an SDK client for each event loop."""
+    """A provider with a key, and with connections for each event loop."""
 
     _SDK = "openai"
     _KEY_VARIABLES: tuple[str, ...]
-    _target: Target
 
     def __init__(
         self,
         location: Endpoint,
+        target: Target,
         *,
-        api_key: str | None,
+        api_key: ApiKey | None,
+        headers: Mapping[str, str] | None,
         model: str | None,
         params: Mapping[str, Any] | None,
         timeout: float,
         idle_timeout: float | None,
         prices: Prices | None,
+        sdk_client: Any = None,
     ) -> None:
-        super().__init__(model=model, params=params, timeout=timeout, prices=prices)
+        super().__init__(target, model=model, params=params, timeout=timeout, prices=prices)
         if idle_timeout is not None:
             check_number("idle_timeout", idle_timeout)
-        self.endpoint = location.url
         self._location = location
-        self._given_key = key_from(api_key)
+        self._given_key = given_key(api_key)
+        self._headers = UserHeaders(headers)
         self._idle_timeout = idle_timeout
+        self._sdk_client = sdk_client
         self.transport = Transport(self._open_session, timeout)
         # Imported now: at the first call it would stall the loop, and rate-limited calls would go in a burst.
         self._sdk = importlib.import_module(self._SDK)
@@ -59,64 +63,79 @@ class Hosted(Provider):
         await self.transport.aclose()
 
     @abstractmethod
-    def _open_session(self) -> "Session":
-        """Make the SDK's client."""
-
-    @abstractmethod
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         """Return the wire format, and the path after the endpoint."""
+
+    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
+        """Return the headers of every request but the key's, as the vendor's SDK would write them."""
+        return self._openai_headers(http_client, trusted=False)
+
+    def _key_headers(self, key: str) -> dict[str, str]:
+        return bearer(key)
 
     async def _prepare(self) -> AbstractAsyncContextManager[object]:
         await self.transport.session()
         return self.transport.connection()
 
-    def _encode(self, request: Request) -> tuple[str, dict[str, Any]]:
-        from agency.providers._http.session import to_json
+    def _encode(self, request: Request, target: Target) -> tuple[str, dict[str, Any]]:
+        from agency.providers._http.senders import to_json
 
         wire, path = self._route(request)
-        return self.endpoint + path, json.loads(to_json(wire.encode(request, self._target)))
+        return self.endpoint + path, json.loads(to_json(wire.encode(request, target)))
 
-    async def _exchange(self, request: Request, writer: SinkWriter) -> Reply:
-        session = await self.transport.session()
+    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         wire, path = self._route(request)
-        body = wire.encode(request, self._target)
-        return await session.exchange(self.endpoint + path, body, wire.Reader(request, self._target), writer)
+        if request.stop:
+            sent = wire.stops(request, target)
+            writer.stops = [stop for stop in request.stop if stop not in sent]
+        body, reader = wire.encode(request, target), wire.Reader(request, target)
+        return await (await self.transport.session()).exchange(self.endpoint + path, body, reader, writer)
 
-    def _key(self) -> Key:
+    def _open_session(self) -> "Session":
+        from agency.providers._http.senders import ClientSender, DirectSender
+        from agency.providers._http.session import Session
+
+        given, secrets = self._headers.values, self._headers.secrets
+        if self._sdk_client is not None:
+            through_client = ClientSender(
+                self._sdk, self._sdk_client, self.endpoint, given, self._idle_timeout
+            )
+            return Session(
+                through_client, key_from(getattr(self._sdk_client, "api_key", None)) or NO_KEY, secrets
+            )
+        key = self._key()
+        direct = DirectSender(
+            self._sdk, lambda http: self._vendor_headers(http) | given, self._key_headers, self._idle_timeout
+        )
+        return Session(direct, key, secrets)
+
+    def _key(self) -> Key | KeyFunction:
         """Return the key that was passed, else the environment's if the endpoint may have it."""
         key = self._given_key or (self._ambient_key() if self._location.trusted else None)
         if key is None and self._location.is_vendor:
-            raise AuthError(
-                f"{type(self).__name__} needs a key. Set {self._KEY_VARIABLES[0]}, or pass api_key=."
-            )
+            raise AuthError(f"{self.endpoint} needs a key. Set {self._KEY_VARIABLES[0]}, or pass api_key=.")
         return key or NO_KEY
 
     def _ambient_key(self) -> Key | None:
         keys = (key_from(os.environ.get(variable)) for variable in self._KEY_VARIABLES)
         return next((key for key in keys if key is not None), None)
 
-    def _openai_session(
-        self,
-        key: Key,
-        *,
-        share_environment: bool = False,
-        token: Callable[[], Awaitable[str]] | None = None,
-        key_header: str | None = None,
-    ) -> "Session":
-        """Open a session on the `openai` SDK, which by itself would send OpenAI's variables to any host."""
-        from agency.providers._http.session import Session
-
-        headers: dict[str, Any] = {}
-        if not share_environment:
-            names = ["OpenAI-Organization", "OpenAI-Project", *header_names("OPENAI_CUSTOM_HEADERS")]
-            headers = dict.fromkeys(names, self._sdk.Omit())
-            if token is None:
-                headers["Authorization"] = f"Bearer {key.reveal()}"
-        if key_header is not None:
-            headers |= {"Authorization": self._sdk.Omit(), key_header: key.reveal()}
-        make_client = partial(
-            self._sdk.AsyncOpenAI,
-            api_key=token or key.reveal(),
-            base_url=self.endpoint,
+    def _openai_headers(self, http_client: Any, *, trusted: bool) -> dict[str, str]:
+        """By itself, the `openai` SDK would send OpenAI's variables to any host."""
+        client = self._sdk.AsyncOpenAI(
+            api_key=NO_KEY.reveal(), base_url=self.endpoint, http_client=http_client
         )
-        return Session(self._sdk, make_client, headers, key, self._idle_timeout)
+        private = ("openai-organization", "openai-project")
+        return sdk_headers(client, "OPENAI_CUSTOM_HEADERS", trusted=trusted, private=private)
+
+
+def url_of(sdk_client: Any, sdk: str, **others: object) -> str:
+    """Return the base URL of a user's SDK client, having checked it and the arguments that it replaces."""
+    if given := [name for name, value in others.items() if value is not None]:
+        raise ValueError(f"sdk_client has its own {given[0]}, so pass only one of the two.")
+    is_of_the_sdk = any(kind.__module__.partition(".")[0] == sdk for kind in type(sdk_client).__mro__)
+    if not (is_of_the_sdk and inspect.iscoroutinefunction(getattr(sdk_client, "post", None))):
+        raise TypeError(
+            f"sdk_client must be an async client of the {sdk} package, not {type(sdk_client).__name__}."
+        )
+    return str(sdk_client.base_url)

@@ -1,10 +1,13 @@
 """Endpoints, and which of them may be given a key from the environment."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from urllib.parse import urlsplit
 
+from agency._util.loops import call_and_await
 from agency.errors import AgencyError, AuthError
+
+ApiKey = str | Callable[[], str | Awaitable[str]]
 
 
 class Key:
@@ -21,11 +24,10 @@ class Key:
             raise AuthError("The API key holds a line break or a character outside ASCII. Copy it again.")
         return self._value
 
-    def redacted(self, error: AgencyError) -> AgencyError:
+    def hide_in(self, error: AgencyError) -> None:
         """Hide the key if a server repeated it. A very short one is a placeholder that could match prose."""
         if len(self._value) >= 6:
             error.args = (str(error).replace(self._value, "***"),)
-        return error
 
 
 # The SDKs look for credentials of their own when given none, so a server that needs no key gets this.
@@ -34,6 +36,34 @@ NO_KEY = Key("none")
 
 def key_from(value: str | None) -> Key | None:
     return Key(value) if value and value.strip() else None
+
+
+class KeyFunction:
+    """A user's callable that gives the key. Its repr is hidden too, since a `partial` shows its arguments."""
+
+    def __init__(self, function: Callable[[], str | Awaitable[str]]) -> None:
+        self._function = function
+
+    async def ask(self) -> Key:
+        try:
+            value = await call_and_await(self._function)
+        except AgencyError:
+            raise
+        except Exception as error:
+            raise AuthError(f"The api_key function failed with {type(error).__name__}.") from error
+        if not isinstance(value, str) or (key := key_from(value)) is None:
+            raise AuthError("The api_key function must return the key, as a text that is not empty.")
+        return key
+
+
+def given_key(api_key: ApiKey | None) -> Key | KeyFunction | None:
+    if callable(api_key):
+        return KeyFunction(api_key)
+    if not isinstance(api_key, str | None):
+        raise TypeError(
+            f"api_key must be a text, or a function that returns one, not {type(api_key).__name__}."
+        )
+    return key_from(api_key)
 
 
 class Endpoint:
@@ -61,7 +91,8 @@ class Endpoint:
             )
         scheme, host, _ = origin
         self.is_vendor = scheme == "https" and any(f".{host}".endswith(f".{domain}") for domain in domains)
-        self.trusted = self.is_vendor or origin == _origin(named)
+        is_local_default = not domains and origin == _origin(default or "")
+        self.trusted = self.is_vendor or is_local_default or origin == _origin(named)
 
 
 def _origin(url: str) -> tuple[str, str, int] | None:
@@ -75,10 +106,3 @@ def _origin(url: str) -> tuple[str, str, int] | None:
     if parts.query or parts.fragment or any(mark in parts.netloc for mark in "@\\ "):
         return None
     return parts.scheme, parts.hostname, port
-
-
-def header_names(variable: str) -> list[str]:
-    """The headers that an SDK would add from one of its `*_CUSTOM_HEADERS` variables."""
-    return [
-        line.partition(":")[0].strip() for line in os.environ.get(variable, "").split("\n") if ":" in line
-    ]

@@ -1,14 +1,9 @@
-"""The HTTP under a hosted provider: an SDK client's lowest public call, over its aiohttp transport.
-
-The SDKs' typed calls walk and copy every message, which costs far more than the rest of a call.
-"""
+"""One exchange over HTTP: sending a body, and reading a reply, a stream or an error."""
 
 import asyncio
 import json
-import sys
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager, suppress
-from types import ModuleType
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from typing import Any, Self
 
 import aiohttp
@@ -17,230 +12,189 @@ import pydantic_core
 
 from agency.client import Reply
 from agency.errors import AgencyError, IncompleteReplyError, RequestError, TransientError
-from agency.providers._http.keys import Key
+from agency.providers._http.keys import Key, KeyFunction
+from agency.providers._http.senders import Sender, max_connections
 from agency.providers._sink_writer import SinkWriter
-from agency.providers._wire.common import Json, Reader
+from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
+from agency.providers._wire.reader import BaseReader
 
-_STREAM_IDLE_TIMEOUT = 300.0
-_CONNECT_TIMEOUT = 30.0
 _DRAIN_TIMEOUT = 0.5
 _LARGEST_BODY = 64 * 2**20
 _LARGEST_STREAM = 128 * 2**20  # Each token comes in an event of a few hundred bytes.
 _LARGEST_ERROR = 2**20
 _MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, RecursionError)
-
-
-def _max_connections() -> int:
-    """A thousand, or half of the files that this process may open if that is fewer."""
-    if sys.platform == "win32":
-        return 1000
-    import resource
-
-    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 1000 if files == resource.RLIM_INFINITY else min(1000, files // 2)
+_BROKEN = (httpx2.HTTPError, aiohttp.ClientError, OSError)
 
 
 class Session:
-    """One event loop's SDK client.
+    """One event loop's connections.
 
     Args:
-        sdk: The `openai` or the `anthropic` package.
-        make_client: Makes the SDK's client from the arguments that both SDKs share.
-        headers: Sent with each request, over the SDK's own. Its `Omit()` removes one.
-        key: What to hide if a server repeats it.
-        idle_timeout: The limit on silence, if the user set one.
+        sender: Sends each request.
+        key: The key, or what gives it.
+        secrets: What else to hide if a server repeats it.
 
     Attributes:
         connection_slots: Calls wait here for a connection, before their time limits start.
     """
 
-    def __init__(
-        self,
-        sdk: ModuleType,
-        make_client: Callable[..., Any],
-        headers: Mapping[str, Any],
-        key: Key,
-        idle_timeout: float | None,
-    ) -> None:
-        size = _max_connections()
-        limits = httpx2.Limits(max_connections=size, max_keepalive_connections=size)
-        # A redirect could carry the key to another host.
-        transport = sdk.DefaultAioHttpClient(
-            limits=limits, follow_redirects=False, event_hooks={"response": [_raise_for_status]}
-        )
-        plain = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT, read=idle_timeout)
-        streamed = httpx2.Timeout(None, connect=_CONNECT_TIMEOUT, read=idle_timeout or _STREAM_IDLE_TIMEOUT)
-        self._client = make_client(http_client=transport, max_retries=0, timeout=plain)
-        # The SDKs describe the machine in these. That is telemetry, and every header costs time.
-        names = [name for name in self._client.default_headers if name.lower().startswith("x-stainless")]
-        names += ["x-stainless-retry-count", "x-stainless-read-timeout", "x-stainless-timeout"]
-        headers = dict.fromkeys(names, sdk.Omit()) | dict(headers)
-        self._plain_options = {"headers": headers}
-        self._stream_options = {"headers": headers, "timeout": streamed}
-        self._sdk = sdk
+    def __init__(self, sender: Sender, key: Key | KeyFunction, secrets: Sequence[Key]) -> None:
+        self._sender = sender
         self._key = key
-        self.connection_slots = asyncio.Semaphore(size)
+        self._secrets = secrets
+        self.connection_slots = asyncio.Semaphore(max_connections())
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._client.close()
+        await self._sender.aclose()
 
-    async def exchange(self, url: str, body: Json, reader: Reader, writer: SinkWriter) -> Reply:
+    async def exchange(self, url: str, body: Json, reader: BaseReader, writer: SinkWriter) -> Reply:
         """Send a body, and read the reply, whether or not the server streams it."""
-        response = await self._post(url, body, stream=reader.request.sink is not None)
-        is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        key = await self.key()
         try:
-            if is_stream:
-                await self._read_stream(url, response, reader, writer)
-            else:
-                document = await self._read_json(url, response, _LARGEST_BODY)
-                with self._reading(url):
-                    reader.read(document)
-            with self._reading(url):
-                return reader.reply()
+            response = await self._send(url, body, key, stream=reader.request.sink is not None)
+            try:
+                return await _read_reply(url, response, reader, writer)
+            finally:
+                await response.aclose()
         except AgencyError as error:
-            error.billable |= reader.has_output  # The model had begun, whatever then went wrong.
-            if reader.usage_is_final and (reader.complete or reader.ended or not is_stream):
-                error.usage = reader.usage
+            self.redact(error, key)
             raise
-        finally:
-            await response.aclose()
 
     async def post(self, url: str, body: Json) -> Any:
         """Send a body, and return the JSON that comes back."""
-        async with aclosing(await self._post(url, body, stream=False)) as response:
-            return await self._read_json(url, response, _LARGEST_STREAM)
+        key = await self.key()
+        try:
+            async with aclosing(await self._send(url, body, key, stream=False)) as response:
+                return await _read_json(url, response, _LARGEST_STREAM)
+        except AgencyError as error:
+            self.redact(error, key)
+            raise
 
-    async def _post(self, url: str, body: Json, *, stream: bool) -> httpx2.Response:
-        content = to_json(body)
-        with self._transporting(url):
-            response: httpx2.Response = await self._client.post(
-                url,
-                content=content,
-                cast_to=httpx2.Response,
-                stream=True,  # Otherwise the SDK would read the body, whatever its size.
-                options=self._stream_options if stream else self._plain_options,
-            )
+    async def key(self) -> Key:
+        return self._key if isinstance(self._key, Key) else await self._key.ask()
+
+    def redact(self, error: AgencyError, key: Key) -> None:
+        for secret in (key, *self._secrets):
+            secret.hide_in(error)
+
+    async def _send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+        try:
+            response = await self._sender.send(url, body, key, stream=stream)
+        except _BROKEN as error:
+            raise connection_failure(url, error) from None
+        if 200 <= response.status_code < 300:
             return response
-
-    async def _read_json(self, url: str, response: httpx2.Response, limit: int) -> Any:
-        with self._transporting(url):
-            content = await _read_up_to(response, limit)
-        if len(content) > limit:
-            raise _too_large(url, limit)
-        try:
-            return json.loads(content)
-        except (ValueError, RecursionError):
-            if not content.strip() or content.lstrip().startswith(b"{"):
-                raise _billable(TransientError(f"{url} sent an empty or broken JSON body.")) from None
-            kind = response.headers.get("content-type", "something else")
-            raise RequestError(f"{url} answered with {kind}, not JSON. Check base_url.") from None
-
-    async def _read_stream(
-        self, url: str, response: httpx2.Response, reader: Reader, writer: SinkWriter
-    ) -> None:
-        async with aclosing(self._events(url, response, reader)) as events:
-            async for data in events:
-                if data == "[DONE]":
-                    reader.complete = reader.ended = True
-                    break
-                try:
-                    delta = reader.feed(event := json.loads(data))
-                    reader.has_output = reader.has_output or not reader.is_opening(event)
-                except (AgencyError, *_MALFORMED) as error:
-                    raise self._unreadable(url, error) from None
-                if delta is not None:
-                    await writer.send(delta)
-                if reader.ended:
-                    break
-            if reader.ended:
-                # Only a body that was read to its end leaves a reusable connection.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_DRAIN_TIMEOUT):
-                        async for _ in events:
-                            pass
-        if not reader.complete:
-            raise IncompleteReplyError(f"The stream from {url} ended before the reply did.")
-
-    async def _events(self, url: str, response: httpx2.Response, reader: Reader) -> AsyncGenerator[str, None]:
-        response.encoding = "utf-8-sig"
-        size = 0
-        try:
-            with self._transporting(url):
-                async for event in httpx2.EventSource(response, max_event_size=_LARGEST_BODY):
-                    size += len(event.data)
-                    if size > _LARGEST_STREAM:
-                        raise _too_large(url, _LARGEST_STREAM)
-                    if event.data and event.event != "ping":
-                        yield event.data
-        except TransientError as error:
-            if not reader.complete:
-                raise IncompleteReplyError(str(error)) from None
-
-    @contextmanager
-    def _reading(self, url: str) -> Iterator[None]:
-        """Turn a reader's failure on an unexpected body into one of our errors."""
-        try:
-            yield
-        except (AgencyError, *_MALFORMED) as error:
-            raise self._unreadable(url, error) from None
-
-    def _unreadable(self, url: str, error: Exception) -> AgencyError:
-        if isinstance(error, AgencyError):
-            return self._key.redacted(error)
-        if isinstance(error, json.JSONDecodeError):
-            return _billable(TransientError(f"{url} sent an event that is not JSON."))
-        return _billable(
-            RequestError(f"{url} did not answer in the expected format ({error!r}). Check base_url and api.")
-        )
-
-    @contextmanager
-    def _transporting(self, url: str) -> Iterator[None]:
-        try:
-            yield
-        except _StatusError as error:
-            raise self._key.redacted(error.failure) from None
-        except (self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError) as error:
-            if isinstance(error.__cause__, _StatusError):
-                raise self._key.redacted(error.__cause__.failure) from None
-            raise self._key.redacted(connection_failure(url, error)) from None
+        content = b""
+        async with aclosing(response):
+            with suppress(*_BROKEN):  # The status alone says enough.
+                content = await _read_up_to(response, _LARGEST_ERROR)
+        raise status_failure(response, content)
 
 
-def to_json(body: Json) -> bytes:
+async def _read_reply(url: str, response: httpx2.Response, reader: BaseReader, writer: SinkWriter) -> Reply:
+    is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
     try:
-        return pydantic_core.to_json(body)
-    except pydantic_core.PydanticSerializationError as error:
-        raise RequestError(f"The request's params must be JSON values: {error}.") from None
+        if is_stream:
+            await _read_stream(url, response, reader, writer)
+        else:
+            document = await _read_json(url, response, _LARGEST_BODY)
+        try:
+            if not is_stream:
+                reader.read(document)
+            return reader.reply()
+        except _MALFORMED as error:
+            raise _unreadable(url, error) from None
+    except AgencyError as error:
+        error.billable |= reader.has_output  # The model had begun, whatever then went wrong.
+        if reader.usage_is_final and (reader.complete or reader.ended or not is_stream):
+            error.usage = reader.usage
+        raise
 
 
-class _StatusError(Exception):
-    """Carries the error for an HTTP status out through the SDK."""
+async def _read_json(url: str, response: httpx2.Response, limit: int) -> Any:
+    try:
+        content = await _read_up_to(response, limit)
+    except _BROKEN as error:
+        raise connection_failure(url, error) from None
+    if len(content) > limit:
+        raise _too_large(url, limit)
+    try:
+        return _from_json(content)
+    except (ValueError, RecursionError):
+        if not content.strip() or content.lstrip().startswith(b"{"):
+            raise _billable(TransientError(f"{url} sent an empty or broken JSON body.")) from None
+        kind = response.headers.get("content-type", "something else")
+        raise RequestError(f"{url} answered with {kind}, not JSON. Check base_url.") from None
 
-    def __init__(self, failure: AgencyError) -> None:
-        self.failure = failure
+
+async def _read_stream(url: str, response: httpx2.Response, reader: BaseReader, writer: SinkWriter) -> None:
+    async with aclosing(_events(url, response, reader)) as events:
+        async for data in events:
+            if data == "[DONE]":
+                reader.complete = reader.ended = True
+                break
+            try:
+                delta = reader.feed(event := _from_json(data))
+                reader.has_output = reader.has_output or not reader.is_opening(event)
+            except _MALFORMED as error:
+                raise _unreadable(url, error) from None
+            if delta is not None:
+                await writer.send(delta)
+            if reader.ended:
+                break
+        if reader.ended:
+            # Only a body that was read to its end leaves a reusable connection.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DRAIN_TIMEOUT):
+                    async for _ in events:
+                        pass
+    if not reader.complete:
+        raise IncompleteReplyError(f"The stream from {url} ended before the reply did.")
 
 
-async def _raise_for_status(response: httpx2.Response) -> None:
-    """Read an error's body before the SDK does, since it would read any amount."""
-    if not response.is_success:
-        content = bytearray()
-        with suppress(httpx2.HTTPError, aiohttp.ClientError, OSError):  # The status alone says enough.
-            content = await _read_up_to(response, _LARGEST_ERROR)
-        raise _StatusError(status_failure(response, bytes(content)))
+async def _events(url: str, response: httpx2.Response, reader: BaseReader) -> AsyncGenerator[str, None]:
+    response.encoding = "utf-8-sig"
+    size = 0
+    try:
+        async for event in httpx2.EventSource(response, max_event_size=_LARGEST_BODY):
+            size += len(event.data)
+            if size > _LARGEST_STREAM:
+                raise _too_large(url, _LARGEST_STREAM)
+            if event.data and event.event != "ping":
+                yield event.data
+    except _BROKEN as error:
+        if not reader.complete:
+            raise IncompleteReplyError(str(connection_failure(url, error))) from None
 
 
-async def _read_up_to(response: httpx2.Response, limit: int) -> bytearray:
+async def _read_up_to(response: httpx2.Response, limit: int) -> bytes:
     """Return the body, or a little more than `limit` bytes of it."""
-    content = bytearray()
+    pieces, size = [], 0
     async with aclosing(response.aiter_bytes()) as chunks:
         async for chunk in chunks:
-            content += chunk
-            if len(content) > limit:
+            pieces.append(chunk)
+            if (size := size + len(chunk)) > limit:
                 break
-    return content
+    return b"".join(pieces)
+
+
+def _from_json(text: str | bytes) -> Any:
+    try:
+        return pydantic_core.from_json(text)
+    except ValueError:  # The quick parser refuses half of a surrogate pair, and servers split pairs.
+        return json.loads(text)
+
+
+def _unreadable(url: str, error: Exception) -> AgencyError:
+    if isinstance(error, json.JSONDecodeError):
+        return _billable(TransientError(f"{url} sent an event that is not JSON."))
+    return _billable(
+        RequestError(f"{url} did not answer in the expected format ({error!r}). Check base_url and api.")
+    )
 
 
 def _too_large(url: str, limit: int) -> AgencyError:

@@ -12,9 +12,11 @@ from agency._util.fields import without_unset
 from agency.client import Request
 from agency.errors import ContextOverflowError, RequestError
 from agency.providers._local.hub import download
-from agency.providers._wire import chat
-from agency.providers._wire.common import Json, Target, alternating
+from agency.providers._wire.chat.request import encode_message, encode_tool
+from agency.providers._wire.common import Json, hosted_tools
+from agency.providers._wire.history import alternating
 from agency.providers._wire.schemas import may_call_tools, with_schema_prompt
+from agency.providers._wire.target import Target
 
 TARGET = Target(endpoint="local", native=False)
 
@@ -30,19 +32,21 @@ def import_engine() -> Any:
 
 def encode(request: Request) -> Json:
     """Return the arguments of mistralrs's `ChatCompletionRequest`."""
-    if any(message.attachments for message in request.messages):
+    if any(message.attachments and message.role == "user" for message in request.messages):
         raise RequestError("Local runs text models only, so it cannot take an attachment.")
+    hosted_tools(request, TARGET, {})  # It has none, so this refuses any.
     messages = alternating(with_schema_prompt(request).messages)
     arguments = without_unset(
-        messages=[chat.encode_message(message, TARGET, {"endpoint": None}) for message in messages],
+        messages=[encode_message(message, TARGET, {"endpoint": None}) for message in messages],
         max_tokens=request.max_tokens,
         temperature=request.temperature,
+        reasoning_effort=request.effort,
         stop_seqs=list(request.stop),
     )
     if may_call_tools(request):
         if request.tool_choice not in (None, "auto"):
             raise RequestError("Local cannot force a tool call. Leave tool_choice unset.")
-        arguments["tool_schemas"] = [json.dumps(chat.encode_tool(tool)) for tool in request.tools]
+        arguments["tool_schemas"] = [json.dumps(encode_tool(tool)) for tool in request.tools]
     elif request.output_schema is not None:
         # Left free to choose its whitespace, a small model writes it for ever.
         spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -20,48 +20,100 @@ _BILLING_CODE = re.compile(r"insufficient_quota|credit_balance|billing|spend_lim
 _BILLING_TEXT = re.compile(r"credit balance is too low|specified (workspace )?api usage limits")
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window|limit)|(prompt|input) is too long|request[ _]too[ _]large"
-    r"|maximum number of tokens allowed|`inputs` (tokens \+|must have less than)"
+    r"|maximum (number of tokens allowed|prompt length)|`inputs` (tokens \+|must have less than)"
 )
-_AUTH_CODE = re.compile(r"authentication|permission|invalid_api_key")
-_REQUEST_CODE = re.compile(r"invalid|not_found|validation|policy|content_filter|unsupported|mismatch")
+_AUTH_CODE = re.compile(r"authentication|unauthenticated|permission|invalid_api_key|api_key_")
+_AUTH_TEXT = re.compile(r"api key (not valid|expired)|incorrect api key")  # Gemini and xAI say so in a 400.
+_REQUEST_CODE = re.compile(r"invalid|not_found|validation|policy|content_filter|unsupported|mismatch|image")
+# The server could not parse what its own model wrote. Asking again usually works.
+_SLIP_CODE = re.compile(r"tool_use_failed|json_validate_failed|output_parse_failed")
+_TRANSIENT_STATUSES = (408, 409, 425, 429, 498)  # 498 is Groq's, for a tier with no capacity left.
 _LONGEST_DETAIL = 2000
 _GATEWAY_TIMEOUTS = (504, 524)  # The model behind the gateway may have gone on working.
 
 
 def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] | None = None) -> AgencyError:
     """Classify an error body. One that arrives inside a 200 has no status."""
-    fields = _error_fields(body)
-    message = str(fields.get("message") or fields.get("detail") or body or "no explanation")
-    details = fields.get("details")
-    codes = [fields.get("type"), fields.get("code"), fields.get("error_type")]
-    codes.append(details.get("error_code") if isinstance(details, dict) else None)
-    code = " ".join(str(part) for part in codes if part).lower()
-    if status is None and isinstance(fields.get("code"), int) and 400 <= fields["code"] < 600:
-        status = fields["code"]
-    shown = " ".join(message.split())[:_LONGEST_DETAIL]
-    said = f"The server said (HTTP {status}): {shown}" if status else f"The server said: {shown}"
+    fields, headers = _error_fields(body), headers or {}
+    metadata = _object(fields.get("metadata"))
+    message, code = _message(fields, metadata, body), _code(fields)
+    for name in ("status_code", "code"):
+        if status is None and isinstance(fields.get(name), int) and 400 <= fields[name] < 600:
+            status = fields[name]
+    said = f"The server said (HTTP {status}): {message}" if status else f"The server said: {message}"
+    words, should_retry = message.lower(), headers.get("x-should-retry")
 
-    if status == 402 or _BILLING_CODE.search(code) or _BILLING_TEXT.search(message.lower()):
+    if _SLIP_CODE.search(code):
+        slip = TransientError(f"The model wrote an unusable reply. {said}")
+        slip.billable = True
+        return slip
+    if status == 402 or _BILLING_CODE.search(code) or _BILLING_TEXT.search(words):
         return BillingError(f"The account cannot pay; check its balance and spending limits. {said}")
-    if status in (401, 403) or _AUTH_CODE.search(code):
+    if status == 403 and (metadata.keys() & {"reasons", "flagged_input"} or "moderation" in words):
+        return RequestError(f"The request was refused for its content. {said}")
+    is_denied = status in (401, 403) or _AUTH_CODE.search(code) or _AUTH_TEXT.search(words)
+    if is_denied and should_retry != "true":
         return AuthError(f"Access was refused; check the API key. {said}")
-    if status == 413 or _OVERFLOW.search(f"{code} {message.lower()}"):
+    if status == 413 or _OVERFLOW.search(f"{code} {words}"):
         return ContextOverflowError(
             f"The request is too long for the model; shorten it or use a memory. {said}"
         )
-    if status is None:
-        transient = not _REQUEST_CODE.search(code)
-    else:
-        transient = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
-    if transient:
+    if _is_transient(status, code, should_retry):
+        wait = retry_after(headers)
         error = TransientError(
-            f"The call failed, perhaps only for now. {said}", retry_after=retry_after(headers or {})
+            f"The call failed, perhaps only for now. {said}",
+            retry_after=_retry_delay(fields) if wait is None else wait,
         )
         error.billable = status in _GATEWAY_TIMEOUTS
         return error
     if status is not None and (status in (404, 405) or status < 400):
         return RequestError(f"Nothing was found; check base_url and the model's name. {said}")
     return RequestError(f"The request was rejected. {said}")
+
+
+def _is_transient(status: int | None, code: str, should_retry: str | None) -> bool:
+    if should_retry in ("true", "false"):
+        return should_retry == "true"
+    if status is None:
+        return not _REQUEST_CODE.search(code)
+    return status in _TRANSIENT_STATUSES or (status >= 500 and status != 501)
+
+
+def _message(fields: dict[str, Any], metadata: dict[str, Any], body: Any) -> str:
+    """Return what the server said, with the field at fault, and what a router's upstream said."""
+    message = _shown(fields.get("message") or fields.get("detail") or body or "no explanation")
+    if isinstance(fields.get("param"), str) and fields["param"] not in message:
+        message += f" (at '{_shown(fields['param'])}')"
+    if metadata.get("raw"):
+        message += (
+            f" {_shown(metadata.get('provider_name') or 'Its upstream')} said: {_shown(metadata['raw'])}"
+        )
+    return message
+
+
+def _shown(value: object) -> str:
+    return " ".join(str(value).split())[:_LONGEST_DETAIL]
+
+
+def _code(fields: dict[str, Any]) -> str:
+    codes = [fields.get(name) for name in ("type", "code", "error_type", "status")]
+    codes += [detail.get("error_code") or detail.get("reason") for detail in _details(fields)]
+    return " ".join(str(code) for code in codes if code).lower()
+
+
+def _details(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    details = fields.get("details")
+    return [_object(detail) for detail in (details if isinstance(details, list) else [details])]
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _retry_delay(fields: dict[str, Any]) -> float | None:
+    """Read the wait that Gemini puts in the body, such as "17s"."""
+    delays = [str(detail["retryDelay"]) for detail in _details(fields) if "retryDelay" in detail]
+    return retry_after({"retry-after": delays[0].removesuffix("s")}) if delays else None
 
 
 def _error_fields(body: Any) -> dict[str, Any]:

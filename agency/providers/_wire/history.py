@@ -12,6 +12,9 @@ from agency.client import Request
 from agency.messages import Message, ToolCall
 
 NO_RESULT = "Error: No result of this call was kept."
+OPENING_TURN = Message("user", "Begin.", origin="provider")
+CLOSING_TURN = Message("user", "Continue.", origin="provider")
+AFTER_RESULTS = Message("assistant", "Noted.", origin="provider")
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
@@ -19,7 +22,7 @@ _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 def repaired(request: Request) -> Request:
     """Return the request with each call validly named and directly followed by exactly one result."""
     messages = request.messages
-    if not any(message.tool_calls or message.tool_call_id for message in messages):
+    if not [message for message in messages if message.tool_calls or message.tool_call_id]:
         return request
     steps: list[list[Message]] = []  # Each is a message, with the results that follow it.
     for message in messages:
@@ -67,3 +70,48 @@ def _repaired_step(step: Sequence[Message]) -> list[Message]:
 def short_id(call_id: str, limit: int) -> str:
     """Another provider's call id may be longer than OpenAI takes."""
     return call_id if len(call_id) <= limit else digest(call_id)
+
+
+def is_blank(message: Message) -> bool:
+    return not (message.text.strip() or message.attachments or message.tool_calls or message.tool_call_id)
+
+
+def system_text(messages: Sequence[Message]) -> str:
+    return "\n\n".join([m.text for m in messages if m.role == "system" and m.text.strip()])
+
+
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """Fit a history to the strictest chat templates.
+
+    Those want one system message, first; then user and assistant by turns, from a user to a user, none of
+    them blank; and the assistant, never the user, after tool results.
+    """
+    system: list[Message] = []
+    turns: list[Message] = []
+    previous = None
+    for message in messages:
+        role = message.role
+        if role == "system":
+            system.append(message)
+        elif (message.text and not message.text.isspace()) or not is_blank(message):
+            if role == previous != "tool":
+                message = _joined(turns.pop(), message)
+            elif previous == "tool" and role == "user":
+                turns.append(AFTER_RESULTS)
+            turns.append(message)
+            previous = role
+    if not turns or turns[0].role != "user":
+        turns.insert(0, OPENING_TURN)
+    if previous == "assistant":
+        turns.append(CLOSING_TURN)
+    text = system_text(system)
+    return [Message("system", text), *turns] if text else turns
+
+
+def _joined(earlier: Message, later: Message) -> Message:
+    return replace(
+        later,
+        text="\n\n".join(text for text in (earlier.text, later.text) if text),
+        attachments=(*earlier.attachments, *later.attachments),
+        tool_calls=(*earlier.tool_calls, *later.tool_calls),
+    )

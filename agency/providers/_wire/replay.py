@@ -2,61 +2,90 @@
 
 `provider_data` is `{"endpoint", "model", "format", "data"}`. Data that is only valid after the same
 history also has `"history"`, a hash of the tools, the system messages and all up to the message's end.
+Saved histories hold these hashes, so what is hashed must never change.
 """
 
 import hashlib
 import json
+import weakref
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from agency.client import Request
+from agency.client import Request, ToolSpec
 from agency.messages import Message
-from agency.providers._wire.common import Json, Target
+from agency.providers._wire.common import Json
+from agency.providers._wire.target import Target
+
+_canonical_json = json.JSONEncoder(sort_keys=True).encode
+
+# By a message's id(): a reference that removes the entry when the message goes, the hash of the history
+# before the message, and the hash with it. So a step hashes only the messages that are new.
+_links: dict[int, tuple[weakref.ref[Message], str, str]] = {}
 
 
 def tag(request: Request, target: Target, wire_format: str) -> Json:
     return {"endpoint": target.endpoint, "model": request.model, "format": wire_format}
 
 
-def data_for(message: Message, expected: Json) -> Any:
+def is_from(message: Message, expected: Json) -> bool:
+    """Whether a message has opaque data from the same place."""
+    return message.provider_data is not None and expected.items() <= message.provider_data.items()
+
+
+def data_for(message: Message, expected: Json, name: str = "data") -> Any:
     """Return the message's opaque data if it came from the same place, else None."""
-    stored = message.provider_data
-    if stored and all(stored.get(name) == value for name, value in expected.items()):
-        return stored.get("data")
-    return None
+    return message.provider_data.get(name) if message.provider_data and is_from(message, expected) else None
 
 
-def bound_data(request: Request, expected: Json) -> list[Any]:
-    """Return, for each message, the opaque data that is still valid, or None."""
-    if not any(message.provider_data for message in request.messages):
-        return [None] * len(request.messages)
+def bound_data(request: Request, expected: Json) -> dict[int, Any]:
+    """Return the opaque data that is still valid, by its message's place in the history."""
+    if not [message for message in request.messages if message.provider_data]:
+        return {}
     return _walk(request, expected)[0]
 
 
-def bind(message: Message, data: Any, request: Request, expected: Json) -> Message:
+def bind(message: Message, fields: Json, request: Request, expected: Json) -> Message:
     """Attach opaque data to the reply to a request."""
-    history = _chain(_walk(request, expected)[1], message)
-    return replace(message, provider_data=expected | {"history": history, "data": data})
+    history = fingerprint(message, _walk(request, expected)[1])
+    return replace(message, provider_data=expected | {"history": history} | fields)
 
 
-def _walk(request: Request, expected: Json) -> tuple[list[Any], str]:
-    system = [message.text for message in request.messages if message.role == "system"]
-    history = _hash([system, [tool.to_dict() for tool in request.tools]])
-    valid = []
-    for message in request.messages:
-        history = _chain(history, message)
-        data = data_for(message, expected | {"history": history})
-        if data is not None:  # Later messages are valid only if this data is sent too.
-            history = _hash([history])
-        valid.append(data)
+def fingerprint(message: Message, history: str = "") -> str:
+    """Hash a message, after the history with this hash."""
+    key = id(message)
+    link = _links.get(key)
+    if link is None or link[1] != history:
+        calls = [call.to_dict() for call in message.tool_calls]
+        files = [hashlib.sha256(attachment.data).hexdigest() for attachment in message.attachments]
+        fields = [history, message.role, message.text, calls, files, message.tool_call_id, message.is_error]
+        reference = weakref.ref(message, lambda _, links=_links: links.pop(key, None))  # type: ignore[misc]
+        link = _links[key] = (reference, history, _hash(_canonical_json(fields)))
+    return link[2]
+
+
+def _walk(request: Request, expected: Json) -> tuple[dict[int, Any], str]:
+    system = tuple([message.text for message in request.messages if message.role == "system"])
+    history = _opening(system, tuple(request.tools))
+    valid = {}
+    for place, message in enumerate(request.messages):
+        history = fingerprint(message, history)
+        stored = message.provider_data
+        if stored and stored.get("history") == history and (data := data_for(message, expected)) is not None:
+            valid[place] = data
+            history = _with_data(history)  # Later messages are valid only if this data is sent too.
     return valid, history
 
 
-def _chain(history: str, message: Message) -> str:
-    calls = [call.to_dict() for call in message.tool_calls]
-    files = [hashlib.sha256(attachment.data).hexdigest() for attachment in message.attachments]
-    return _hash([history, message.role, message.text, calls, files, message.tool_call_id, message.is_error])
+@lru_cache(maxsize=128)
+def _opening(system: tuple[str, ...], tools: tuple[ToolSpec, ...]) -> str:
+    return _hash(_canonical_json([system, [tool.to_dict() for tool in tools]]))
 
 
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+@lru_cache(maxsize=4096)
+def _with_data(history: str) -> str:
+    return _hash(f'["{history}"]')
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -7,25 +7,28 @@ from agency._util.fields import without_unset
 from agency.client import Delta, Request, Usage
 from agency.errors import RequestError
 from agency.messages import Message
-from agency.providers._wire import common
-from agency.providers._wire.common import Json, Target, alternating, with_params
+from agency.providers._wire.common import Json, text_with_image_note, with_params
 from agency.providers._wire.failures import failure
+from agency.providers._wire.history import alternating
+from agency.providers._wire.reader import BaseReader
 from agency.providers._wire.schemas import with_schema_prompt
+from agency.providers._wire.target import Target
 from agency.tokens import estimate_tokens
 
 # Without this stop the model goes on to write the user's next turn.
 NEXT_TURN = "\nUser:"
+_MOST_STOPS = 4
 
 
 def encode(request: Request, target: Target) -> Json:
     parameters = without_unset(
         max_new_tokens=request.max_tokens,
         temperature=request.temperature or None,  # The format refuses zero; unset means greedy.
-        stop=[NEXT_TURN, *request.stop],
+        stop=[] if "stop" in target.refused else [NEXT_TURN, *request.stop][:_MOST_STOPS],
         details=True,
     )
     parameters["return_full_text"] = False
-    if request.output_schema is not None:
+    if request.output_schema is not None and "schema" not in target.refused:
         parameters["grammar"] = {"type": "json", "value": dict(request.output_schema)}
     return {
         "inputs": _prompt(request),
@@ -35,13 +38,13 @@ def encode(request: Request, target: Target) -> Json:
 
 
 def _prompt(request: Request) -> str:
-    if request.tools or any(m.attachments or m.tool_calls for m in request.messages):
+    if request.tools or any((m.attachments and m.role == "user") or m.tool_calls for m in request.messages):
         raise RequestError("A text generation model takes no tools or attachments. Use a chat model.")
     turns = alternating(with_schema_prompt(request).messages)
-    return "".join(f"{message.role.title()}: {message.text}\n" for message in turns) + "Assistant:"
+    return "".join(f"{m.role.title()}: {text_with_image_note(m)}\n" for m in turns) + "Assistant:"
 
 
-class Reader(common.Reader):
+class Reader(BaseReader):
     def __init__(self, request: Request, target: Target) -> None:
         super().__init__(request, target)
         self._text: list[str] = []
@@ -51,6 +54,7 @@ class Reader(common.Reader):
         if body.get("error"):
             raise failure(body)
         self._text = [body["generated_text"].lstrip(" ")]
+        self.content.add(self._text[0])
         self._take_details(body.get("details") or {})
 
     def feed(self, event: Any) -> Delta | None:
@@ -64,10 +68,10 @@ class Reader(common.Reader):
         if event.get("details") or event.get("generated_text") is not None:
             self._take_details(event.get("details") or {})
             self.complete = self.ended = True
-        return Delta(piece)
+        return self.content.add(piece)
 
     def message(self) -> Message:
-        return Message("assistant", "".join(self._text))
+        return self.assembled()
 
     def _take_details(self, details: Json) -> None:
         if details.get("finish_reason") == "length":

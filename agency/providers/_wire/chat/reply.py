@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions format, which most other servers speak too."""
+"""Reading a Chat Completions reply."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,99 +6,19 @@ from typing import Any
 
 from agency._metering.usage import read_count, tier_in
 from agency._util.fields import without_unset
-from agency.client import Delta, Finish, Request, ToolSpec
+from agency.client import Delta, Finish, HostedTool, Request
 from agency.errors import TransientError
-from agency.messages import Attachment, Message
-from agency.providers._wire import common, replay
-from agency.providers._wire.common import (
-    EMPTY_RESULT,
-    Json,
-    Target,
-    alternating,
-    arguments_text,
-    data_url,
-    object_in,
-    reported_cost,
-    with_params,
-)
+from agency.messages import Message
+from agency.providers._wire import replay
+from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
-from agency.providers._wire.history import short_id
-from agency.providers._wire.schemas import openai_format, with_schema_prompt
+from agency.providers._wire.reader import BaseReader, object_in, reported_cost
+from agency.providers._wire.target import Target
 
 _FINISHES: dict[str, Finish] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _BROKEN_FINISHES = ("error", "abort", "insufficient_system_resource")
-_LONGEST_CALL_ID = 40
-
-
-def encode(request: Request, target: Target) -> Json:
-    messages = request.messages if target.native else alternating(with_schema_prompt(request).messages)
-    tag = replay.tag(request, target, "chat")
-    body = without_unset(
-        model=request.model,
-        messages=[encode_message(message, target, tag) for message in messages],
-        tools=[encode_tool(tool) for tool in request.tools],
-        temperature=request.temperature,
-        stop=list(request.stop),
-    )
-    if request.max_tokens is not None:
-        # OpenAI's newer models refuse the old name, and many other servers ignore the new one.
-        body["max_completion_tokens" if target.native else "max_tokens"] = request.max_tokens
-    if request.tools and request.tool_choice in ("auto", "none", "required"):
-        body["tool_choice"] = request.tool_choice
-    elif request.tools and request.tool_choice:
-        body["tool_choice"] = {"type": "function", "function": {"name": request.tool_choice}}
-    if output_format := openai_format(request, target):
-        body["response_format"] = {"type": "json_schema", "json_schema": output_format}
-    if request.sink is not None:
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-    return with_params(body, request.params)
-
-
-def encode_tool(tool: ToolSpec) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": dict(tool.schema)}
-    return {"type": "function", "function": function}
-
-
-def encode_message(message: Message, target: Target, tag: Json) -> Json:
-    entry: Json = {"role": message.role, "content": message.text}
-    if message.attachments:
-        text = [{"type": "text", "text": message.text}] if message.text else []
-        entry["content"] = text + [_attachment(attachment) for attachment in message.attachments]
-    if message.tool_call_id:
-        entry["tool_call_id"] = _call_id(message.tool_call_id, target)
-        entry["content"] = message.text or EMPTY_RESULT
-    if not (message.tool_calls or message.provider_data):
-        return entry
-
-    opaque = replay.data_for(message, tag) or {}
-    entry |= opaque.get("message", {})
-    if message.tool_calls:
-        entry["tool_calls"] = [
-            {
-                "id": _call_id(call.id, target),
-                "type": "function",
-                "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
-            }
-            | opaque.get("calls", {}).get(call.id, {})
-            for call in message.tool_calls
-        ]
-    wanted = target.send_reasoning == "always" or (
-        target.send_reasoning == "tool_calls" and message.tool_calls
-    )
-    if wanted and "reasoning_field" in opaque:
-        entry[opaque["reasoning_field"]] = message.reasoning or ""
-    return entry
-
-
-def _call_id(call_id: str, target: Target) -> str:
-    # Other servers get it whole, since some keep a signature in it.
-    return short_id(call_id, _LONGEST_CALL_ID) if target.native else call_id
-
-
-def _attachment(attachment: Attachment) -> Json:
-    if attachment.media_type == "application/pdf":
-        return {"type": "file", "file": {"filename": "document.pdf", "file_data": data_url(attachment)}}
-    return {"type": "image_url", "image_url": {"url": data_url(attachment)}}
+_CACHED = ("num_cached_tokens", "prompt_cache_hit_tokens", "cached_tokens")  # Mistral, DeepSeek, Together.
+_FRAGMENTED_FIELDS = ("text", "summary", "signature")
 
 
 @dataclass
@@ -112,19 +32,18 @@ class _Call:
     opaque: Json = field(default_factory=dict)
 
 
-class Reader(common.Reader):
+class Reader(BaseReader):
     def __init__(self, request: Request, target: Target) -> None:
         super().__init__(request, target)
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
         self._reasoning_field: str | None = None
         self._calls: list[_Call] = []
         self._opaque: Json = {}
+        self._listed_urls: list[Any] = []
 
     def read(self, body: Any) -> None:
         self._take_envelope(body)
         choice = body["choices"][0]
-        self._take_content(choice["message"])
+        self._take_content(choice["message"], is_fragment=False)
         for fragment in choice["message"].get("tool_calls") or ():
             self._calls.append(_Call(None))
             _extend(self._calls[-1], fragment)
@@ -138,8 +57,9 @@ class Reader(common.Reader):
             part = choice.get("delta") or {}
             for fragment in part.get("tool_calls") or ():
                 _extend(self._call_for(fragment), fragment)
-            delta = self._take_content(part)
-            self._take_finish(choice)
+            delta = self._take_content(part, is_fragment=True)
+            if choice.get("finish_reason"):
+                self._take_finish(choice)
             return delta
         return None
 
@@ -156,15 +76,10 @@ class Reader(common.Reader):
             calls={call.id: raw.opaque for call, raw in zip(calls, self._calls, strict=True) if raw.opaque},
             reasoning_field=self._reasoning_field,
         )
-        return Message(
-            "assistant",
-            "".join(self._text),
-            tool_calls=calls,
-            reasoning="".join(self._reasoning),
-            provider_data=replay.tag(self.request, self.target, "chat") | {"data": opaque}
-            if opaque
-            else None,
-        )
+        for url in self._listed_urls:
+            self.cite(url)
+        tag = replay.tag(self.request, self.target, "chat")
+        return self.assembled(calls, tag | {"data": opaque} if opaque else None)
 
     def _take_envelope(self, body: Any) -> None:
         if body.get("usage"):
@@ -174,6 +89,8 @@ class Reader(common.Reader):
         self.model = body.get("model") or self.model
         if "service_tier" in body:
             self.tier = tier_in(body, self.tier)
+        if isinstance(body.get("citations"), list):  # Perplexity's. Each event repeats the list.
+            self._listed_urls = body["citations"]
 
     def _take_usage(self, usage: Json) -> None:
         read, written = read_count(usage.get("prompt_tokens")), read_count(usage.get("completion_tokens"))
@@ -187,35 +104,68 @@ class Reader(common.Reader):
             written = (written or 0) + reasoning
         inputs = object_in(usage, "prompt_tokens_details")
         self.reported_usd = reported_cost(usage)
+        has_search = any(isinstance(tool, HostedTool) for tool in self.request.tools)
+        # On this format, a model that is given a search always uses it.
+        searches = int(
+            "web_search_options" in self.request.params or (has_search and self.request.tool_choice != "none")
+        )
         self.set_usage(
             read,
             written,
-            cache_read_tokens=inputs.get("cached_tokens"),
+            cache_read_tokens=inputs.get("cached_tokens")
+            or next(filter(None, map(usage.get, _CACHED)), None),
             cache_write_tokens=inputs.get("cache_write_tokens"),
             reasoning_tokens=reasoning,
-            web_searches="web_search_options" in self.request.params and 1,  # These models always search.
+            web_searches=object_in(usage, "server_tool_use_details").get("web_search_requests", searches),
         )
 
-    def _take_content(self, part: Json) -> Delta | None:
-        text, reasoning = part.get("content") or "", ""
+    def _take_content(self, part: Json, *, is_fragment: bool) -> Delta | None:
+        text = part.get("content") or ""
+        if isinstance(text, str) and text and len(part) == 1:  # Most events hold text alone.
+            return self.content.add(text)
+        reasoning = self._take_reasoning(part, is_fragment=is_fragment)
         if isinstance(text, list):
+            # Mistral puts the reasoning here too.
+            thoughts = [thought for block in text for thought in block.get("thinking") or ()]
+            reasoning = reasoning or "".join(t if isinstance(t, str) else t.get("text", "") for t in thoughts)
             text = "".join(block.get("text", "") for block in text)
-        if len(part) > 1 or not text:  # Most events hold text alone.
-            if part.get("refusal"):
-                text += part["refusal"]
-                self.finish = "refusal"
-            for name in ("reasoning", "reasoning_content"):
-                if isinstance(part.get(name), str) and part[name]:
-                    reasoning, self._reasoning_field = part[name], name
-            self._reasoning.append(reasoning)
-            if part.get("extra_content"):
-                self._opaque["extra_content"] = part["extra_content"]
-            if part.get("reasoning_details"):
-                self._opaque.setdefault("reasoning_details", []).extend(part["reasoning_details"])
         if not isinstance(text, str):
             raise TypeError("the content is not text")
-        self._text.append(text)
-        return Delta(text, reasoning=reasoning) if text or reasoning else None
+        if part.get("refusal"):
+            text += part["refusal"]
+            self.finish = "refusal"
+        if part.get("extra_content"):
+            self._opaque["extra_content"] = part["extra_content"]
+        for annotation in part.get("annotations") or ():
+            source = object_in(annotation, "url_citation")
+            self.cite(source.get("url"), source.get("title"), source.get("content"))
+        for image in part.get("images") or ():
+            self.attach_url(object_in(image, "image_url").get("url", ""))
+        return self.content.add(text, reasoning)
+
+    def _take_reasoning(self, part: Json, *, is_fragment: bool) -> str:
+        reasoning = ""
+        for name in ("reasoning", "reasoning_content"):
+            if isinstance(part.get(name), str) and part[name]:
+                reasoning, self._reasoning_field = part[name], name
+        if part.get("reasoning_content") == "":  # DeepSeek wants the field back, even empty.
+            self._reasoning_field = self._reasoning_field or "reasoning_content"
+        if not part.get("reasoning_details"):
+            return reasoning
+
+        # OpenRouter's details repeat the plain field, if there is one.
+        details: list[Json] = self._opaque.setdefault("reasoning_details", [])
+        is_repeated = self._reasoning_field == "reasoning" or bool(reasoning)
+        for detail in part["reasoning_details"]:
+            text = detail.get("text") or detail.get("summary") or ""
+            if is_fragment and details and _continues(details[-1], detail):
+                _merge(details[-1], detail)
+            else:
+                if any(earlier.get("text") or earlier.get("summary") for earlier in details):
+                    text = f"\n\n{text}" if text else ""
+                details.append(dict(detail))
+            reasoning += "" if is_repeated else text
+        return reasoning
 
     def _take_finish(self, choice: Json) -> None:
         reason = choice.get("finish_reason")
@@ -256,3 +206,22 @@ def _extend(call: _Call, fragment: Json) -> None:
         call.arguments = [json.dumps(arguments, ensure_ascii=False)]
     if fragment.get("extra_content"):
         call.opaque["extra_content"] = fragment["extra_content"]
+
+
+def _continues(detail: Json, fragment: Json) -> bool:
+    """Whether a fragment of `reasoning_details` belongs to the detail before it. Encrypted data is whole."""
+    if detail.get("data") or (detail.get("signature") and fragment.get("text")):
+        return False
+    return all(
+        detail[name] == fragment[name]
+        for name in ("type", "index", "id")
+        if detail.get(name) is not None and fragment.get(name) is not None
+    )
+
+
+def _merge(detail: Json, fragment: Json) -> None:
+    for name, value in fragment.items():
+        if name in _FRAGMENTED_FIELDS and value:
+            detail[name] = (detail.get(name) or "") + value
+        elif detail.get(name) is None:
+            detail[name] = value

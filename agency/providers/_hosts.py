@@ -1,0 +1,59 @@
+"""The other services that speak OpenAI's formats: where each is, which key it takes, and how it differs."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from agency.providers._wire.target import Quirks
+
+_NO_SEARCH = Quirks(search=None)
+
+
+@dataclass(frozen=True)
+class Host:
+    """A service that `connect` knows by name.
+
+    Attributes:
+        url: Its base URL. The variable `<NAME>_BASE_URL` replaces it.
+        key_variable: The environment variable that holds its key.
+        domain: Where that key may go. With none, it may go to `url`.
+        quirks: How it differs from OpenAI.
+    """
+
+    url: str
+    key_variable: str
+    domain: str | None
+    quirks: Quirks = _NO_SEARCH
+
+
+def _deepseek_effort(effort: str) -> dict[str, Any]:
+    return {"thinking": {"type": "disabled"}} if effort == "none" else {"reasoning_effort": effort}
+
+
+def _mistral_effort(effort: str) -> dict[str, Any]:
+    return {"reasoning_effort": "none" if effort == "none" else "high"}  # It has only these two.
+
+
+AZURE_QUIRKS = Quirks(include_reasoning=True)
+_OPENROUTER = Quirks(
+    effort=lambda effort: {"reasoning": {"effort": effort}}, search={"plugins": [{"id": "web"}]}
+)
+_DEEPSEEK = Quirks(effort=_deepseek_effort, search=None, needs_reasoning=True)
+_MISTRAL = Quirks(effort=_mistral_effort, search=None, stream_options=False, nine_character_ids=True)
+
+HOSTS = {
+    "openrouter": Host("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "openrouter.ai", _OPENROUTER),
+    "groq": Host("https://api.groq.com/openai/v1", "GROQ_API_KEY", "api.groq.com"),
+    "deepseek": Host("https://api.deepseek.com", "DEEPSEEK_API_KEY", "api.deepseek.com", _DEEPSEEK),
+    "mistral": Host("https://api.mistral.ai/v1", "MISTRAL_API_KEY", "api.mistral.ai", _MISTRAL),
+    "xai": Host("https://api.x.ai/v1", "XAI_API_KEY", "api.x.ai"),
+    "together": Host("https://api.together.xyz/v1", "TOGETHER_API_KEY", "api.together.xyz"),
+    "ollama": Host("http://localhost:11434/v1", "OLLAMA_API_KEY", "ollama.com"),
+    "vllm": Host("http://localhost:8000/v1", "VLLM_API_KEY", None),
+}
+
+
+def quirks_at(url: str) -> Quirks:
+    """Return the quirks of the service at a URL, for one that was not named to `connect`."""
+    name = urlsplit(url).hostname
+    return next((host.quirks for host in HOSTS.values() if host.domain == name), Quirks())

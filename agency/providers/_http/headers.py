@@ -1,0 +1,65 @@
+"""The headers of a provider's requests, which are worked out once."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from agency.providers._http.keys import Key
+
+_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SET_BY_HTTP = ("content-length", "transfer-encoding")
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password")
+_KEY_HEADERS = ("authorization", "x-api-key")
+
+
+class UserHeaders:
+    """A user's `headers=`, checked. They may hold secrets, so they never show themselves.
+
+    Attributes:
+        values: The headers, with their names in lower case.
+        secrets: What to hide if a server repeats it.
+    """
+
+    def __init__(self, headers: Mapping[str, str] | None) -> None:
+        if not isinstance(headers, Mapping | None):
+            raise TypeError(f"headers must be a dict of texts, not {type(headers).__name__}.")
+        self.values: dict[str, str] = {}
+        for name, value in (headers or {}).items():
+            if not (isinstance(name, str) and _NAME.fullmatch(name)) or name.lower() in _SET_BY_HTTP:
+                raise ValueError(f"headers cannot have one named {name!r}.")
+            if not (isinstance(value, str) and value.strip().isascii() and value.strip().isprintable()):
+                raise ValueError(f"The header {name!r} must be one line of ASCII text.")
+            self.values[name.lower()] = value.strip()
+        self.secrets = [
+            Key(value.removeprefix("Bearer "))
+            for name, value in self.values.items()
+            if _SECRET_NAME.search(name)
+        ]
+
+
+def sdk_headers(
+    client: Any, variable: str, *, trusted: bool, private: Collection[str] = ()
+) -> dict[str, str]:
+    """Return the headers that an SDK's client would send, but for its key and its telemetry.
+
+    Args:
+        client: The SDK's client.
+        variable: The environment variable from which that SDK takes more headers.
+        trusted: Whether the endpoint may have those, and the `private` ones.
+        private: The other headers that the SDK fills in from the environment, in lower case.
+    """
+    lines = os.environ.get(variable, "").split("\n")
+    custom = {line.partition(":")[0].strip().lower() for line in lines if ":" in line}
+    left_out = set(_KEY_HEADERS) - custom if trusted else {*_KEY_HEADERS, *custom, *private}
+    return {
+        name.lower(): value
+        for name, value in client.default_headers.items()
+        if isinstance(value, str)
+        and name.lower() not in left_out
+        and not name.lower().startswith("x-stainless")
+    }
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"}

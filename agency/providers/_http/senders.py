@@ -1,0 +1,155 @@
+"""The two ways to send a request: straight to an SDK's transport, or through a user's own SDK client."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, Protocol
+
+import httpx2
+import pydantic_core
+
+from agency.errors import AgencyError, AuthError, RequestError
+from agency.providers._http.keys import Key
+from agency.providers._wire.common import Json
+
+_STREAM_IDLE_TIMEOUT = 300.0
+_CONNECT_TIMEOUT = 30.0
+
+
+class Sender(Protocol):
+    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+        """Post a body, and return the response with its own body unread, whatever its status."""
+        ...
+
+    async def aclose(self) -> None: ...
+
+
+def max_connections() -> int:
+    """A thousand, or half of the files that this process may open if that is fewer."""
+    if sys.platform == "win32":
+        return 1000
+    import resource
+
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1000 if files == resource.RLIM_INFINITY else min(1000, files // 2)
+
+
+class DirectSender:
+    """Hands ready requests to an SDK's aiohttp transport, which knows the proxies and the certificates.
+
+    The SDKs' own request builders cost more than all the rest of a call.
+
+    Args:
+        sdk: The `openai` or the `anthropic` package.
+        headers: Given the transport, returns the headers of every request, in lower case.
+        key_headers: Returns those that carry a key.
+        idle_timeout: The limit on silence, if the user set one.
+    """
+
+    def __init__(
+        self,
+        sdk: ModuleType,
+        headers: Callable[[httpx2.AsyncClient], Mapping[str, str]],
+        key_headers: Callable[[str], dict[str, str]],
+        idle_timeout: float | None,
+    ) -> None:
+        size = max_connections()
+        limits = httpx2.Limits(max_connections=size, max_keepalive_connections=size)
+        # A redirect could carry the key to another host.
+        self._http: httpx2.AsyncClient = sdk.DefaultAioHttpClient(limits=limits, follow_redirects=False)
+        # The transport does not decompress, so only what httpx can decode may be asked for.
+        basics = {
+            "accept-encoding": self._http.headers["accept-encoding"],
+            "content-type": "application/json",
+        }
+        self._headers = basics | dict(headers(self._http))
+        self._key_headers = key_headers
+        self._signed: tuple[Key, httpx2.Headers] | None = None
+        self._extensions = {s: {"timeout": _timeout(idle_timeout, stream=s).as_dict()} for s in (False, True)}
+
+    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+        if self._signed is None or self._signed[0] is not key:
+            self._signed = key, httpx2.Headers(self._key_headers(key.reveal()) | self._headers)
+        # With `stream=`, httpx adds no headers of its own. aiohttp adds the host and the length.
+        request = httpx2.Request(
+            "POST",
+            _parsed_url(url),
+            headers=self._signed[1],
+            stream=httpx2.ByteStream(to_json(body)),
+            extensions=self._extensions[stream],
+        )
+        request.read()
+        return await self._http.send(request, stream=True)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+
+class ClientSender:
+    """Sends through a user's SDK client, which signs each request and may change its URL and its body."""
+
+    def __init__(
+        self,
+        sdk: ModuleType,
+        client: Any,
+        endpoint: str,
+        headers: Mapping[str, str],
+        idle_timeout: float | None,
+    ) -> None:
+        self._sdk = sdk
+        # Bedrock's own stream format becomes server-sent events only on its way to a middleware.
+        self._client = client.with_middleware(_unchanged) if hasattr(client, "with_middleware") else client
+        self._endpoint = endpoint
+        self._headers = dict(headers)
+        self._idle_timeout = idle_timeout
+
+    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+        timeout = _timeout(self._idle_timeout, stream=stream)
+        try:
+            # The cloud clients move the model into the URL only for a relative path and a dict.
+            response: httpx2.Response = await self._client.post(
+                url.removeprefix(self._endpoint),
+                body=pydantic_core.from_json(to_json(body)),
+                cast_to=httpx2.Response,
+                stream=stream,
+                options={
+                    "headers": self._headers,
+                    "timeout": timeout,
+                    "max_retries": 0,
+                    "follow_redirects": False,
+                },
+            )
+        except self._sdk.APIStatusError as error:
+            response = error.response
+        except self._sdk.APIConnectionError as error:
+            raise (
+                error.__cause__ if isinstance(error.__cause__, httpx2.HTTPError) else OSError(error)
+            ) from None
+        except AgencyError:
+            raise
+        except Exception as error:  # Each cloud's library has its own errors for missing credentials.
+            raise AuthError(f"The sdk_client could not make the request: {error!r}") from error
+        return response
+
+    async def aclose(self) -> None:
+        """The client is the user's to close."""
+
+
+async def _unchanged(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
+
+
+def _timeout(idle_timeout: float | None, *, stream: bool) -> httpx2.Timeout:
+    silence = idle_timeout or (_STREAM_IDLE_TIMEOUT if stream else None)
+    return httpx2.Timeout(None, connect=_CONNECT_TIMEOUT, read=silence)
+
+
+_parsed_url = lru_cache(maxsize=256)(httpx2.URL)
+
+
+def to_json(body: Json) -> bytes:
+    try:
+        return pydantic_core.to_json(body)
+    except pydantic_core.PydanticSerializationError as error:
+        raise RequestError(f"The request's params must be JSON values: {error}.") from None

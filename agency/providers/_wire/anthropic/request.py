@@ -1,0 +1,184 @@
+"""Writing a Messages request."""
+
+import re
+
+from agency._metering.usage import thinking_budget
+from agency._util.fields import without_unset
+from agency.client import Request
+from agency.messages import Attachment, Message
+from agency.providers._wire import replay
+from agency.providers._wire.common import (
+    EMPTY_RESULT,
+    Json,
+    arguments_object,
+    effort_for,
+    function_tools,
+    hosted_tools,
+    text_with_image_note,
+    with_params,
+)
+from agency.providers._wire.history import CLOSING_TURN, OPENING_TURN, system_text
+from agency.providers._wire.schemas import anthropic_schema, with_schema_prompt
+from agency.providers._wire.target import Target
+
+DEFAULT_MAX_TOKENS = 8192
+
+_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+# Not the newest versions, which fewer models take.
+_HOSTED: dict[str, Json] = {
+    "web_search": {"type": "web_search_20250305", "name": "web_search"},
+    "code_execution": {"type": "code_execution_20260120", "name": "code_execution"},
+}
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_NOT_IN_AN_ID = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+def encode(request: Request, target: Target) -> Json:
+    schema = anthropic_schema(request, target)
+    request = as_sent(request, target, schema)
+    tag = replay.tag(request, target, "anthropic")
+    originals = replay.bound_data(request, tag)
+    body = without_unset(
+        model=request.model,
+        max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS + thinking_budget(request.params),
+        system=system_text(request.messages),
+        messages=_turns(request, originals, tag),
+        stop_sequences=stops(request, target),
+        stream=request.sink is not None,
+    )
+    if request.tools:
+        body |= _tool_fields(request, target)
+    if (effort := effort_for(request, target)) == "none":
+        body["thinking"] = {"type": "disabled"}
+    elif effort:
+        body["output_config"] = {"effort": effort}
+    if schema is not None:
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+    if "container" not in target.refused:
+        for message in [message for message in request.messages if message.provider_data]:
+            if container := replay.data_for(message, tag, "container"):
+                body["container"] = container  # The latest one holds the model's files and variables.
+    return with_params(body, request.params)
+
+
+def stops(request: Request, target: Target) -> list[str]:
+    # The API refuses blank ones.
+    return [] if "stop" in target.refused else [stop for stop in request.stop if stop.strip()]
+
+
+def as_sent(request: Request, target: Target, schema: Json | None) -> Request:
+    """Return the request with its schema in the prompt, unless Anthropic enforces it."""
+    return request if target.native and schema else with_schema_prompt(request)
+
+
+def _tool_fields(request: Request, target: Target) -> Json:
+    functions = [
+        {"name": tool.name, "description": tool.description, "input_schema": dict(tool.schema)}
+        for tool in function_tools(request)
+    ]
+    fields: Json = {"tools": functions + hosted_tools(request, target, _HOSTED)}
+    if request.tool_choice in _CHOICES:
+        fields["tool_choice"] = {"type": _CHOICES[request.tool_choice]}
+    elif request.tool_choice:
+        fields["tool_choice"] = {"type": "tool", "name": request.tool_choice}
+    return fields
+
+
+def _turns(request: Request, originals: dict[int, list[Json]], tag: Json) -> list[Json]:
+    """Merge the history into turns that alternate, from a user to a user, with no blank text."""
+    ids = _CallIds()
+    turns: list[Json] = []
+    previous = None
+    for place, message in enumerate(request.messages):
+        role, text = message.role, message.text
+        if role == "system":
+            continue
+        if message.provider_data or message.tool_calls or message.attachments or role == "tool":
+            blocks = [ids.rename(block) for block in originals.get(place) or _blocks(message)]
+            role = "user" if role == "tool" else role
+        else:
+            blocks = [{"type": "text", "text": text}] if text and not text.isspace() else []
+        if role == previous:
+            turns[-1]["content"] += blocks
+        elif blocks:
+            turns.append({"role": role, "content": blocks})
+            previous = role
+    if not turns or turns[0]["role"] != "user":
+        turns.insert(0, {"role": "user", "content": _blocks(OPENING_TURN)})
+    if previous == "assistant" and not _is_paused(request, originals, tag):
+        turns.append({"role": "user", "content": _blocks(CLOSING_TURN)})
+    return _without_abandoned_calls(turns) if originals else turns
+
+
+def _is_paused(request: Request, originals: dict[int, list[Json]], tag: Json) -> bool:
+    """Whether the history ends with a turn that the server will go on with, if it is sent as it is."""
+    last = max(place for place, message in enumerate(request.messages) if message.role != "system")
+    return last in originals and bool(replay.data_for(request.messages[last], tag, "unfinished"))
+
+
+def _without_abandoned_calls(turns: list[Json]) -> list[Json]:
+    """Remove the server's own calls that had no result when the user spoke, since the API refuses those."""
+    running: set[str] = set()
+    abandoned: set[str] = set()
+    for turn in turns:
+        for block in turn["content"]:
+            if block["type"] in _SERVER_CALLS:
+                running.add(block["id"])
+            elif running and turn["role"] == "user" and block["type"] != "tool_result":
+                abandoned |= running
+            elif running:
+                running.discard(block.get("tool_use_id"))
+    if not abandoned:
+        return turns
+    for turn in turns:
+        kept = []
+        for block in turn["content"]:
+            if (block.get("caller") or {}).get("tool_id") in abandoned:  # The server's code made this call.
+                block = {name: value for name, value in block.items() if name != "caller"}
+            if not abandoned & {block.get("id"), block.get("tool_use_id")}:
+                kept.append(block)
+        turn["content"] = kept or [{"type": "text", "text": "(interrupted)"}]
+    return turns
+
+
+class _CallIds:
+    """Other providers' call ids may repeat or hold characters that Anthropic refuses."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, str] = {}
+        self._used: set[str] = set()
+
+    def rename(self, block: Json) -> Json:
+        if block["type"] == "tool_use":
+            name = _NOT_IN_AN_ID.sub("_", block["id"])
+            while name in self._used:
+                name += f"_{len(self._used)}"
+            self._used.add(name)
+            self._latest[block["id"]] = name
+            return block | {"id": name}
+        if block["type"] == "tool_result":
+            return block | {"tool_use_id": self._latest.get(block["tool_use_id"], block["tool_use_id"])}
+        return block
+
+
+def _blocks(message: Message) -> list[Json]:
+    text = text_with_image_note(message)
+    text = text if text.strip() else ""
+    if message.role == "tool":
+        if message.is_error:
+            text = text or EMPTY_RESULT  # Only a result that is no error may be empty.
+        result = without_unset(tool_use_id=message.tool_call_id, content=text, is_error=message.is_error)
+        return [{"type": "tool_result"} | result]
+    blocks = [_attachment(attachment) for attachment in message.attachments if message.role == "user"]
+    if text:
+        blocks.append({"type": "text", "text": text})
+    for call in message.tool_calls:
+        blocks.append(
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments_object(call.arguments)}
+        )
+    return blocks
+
+
+def _attachment(attachment: Attachment) -> Json:
+    kind = "document" if attachment.media_type == "application/pdf" else "image"
+    return {"type": kind, "source": {"type": "base64"} | attachment.to_dict()}

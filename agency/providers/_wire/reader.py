@@ -1,0 +1,157 @@
+"""What the formats' readers share."""
+
+import base64
+import json
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from agency._metering.usage import asked_tier, read_count
+from agency.client import Delta, Finish, Reply, Request, Usage, without_cut_calls
+from agency.messages import Attachment, Citation, Message, ToolCall
+from agency.providers._wire.common import Json
+from agency.providers._wire.content import Content
+from agency.providers._wire.target import Target
+from agency.tokens import estimate_written
+
+logger = logging.getLogger("agency.providers")
+
+_NO_USAGE = Usage()
+
+
+class BaseReader(ABC):
+    """Assembles a reply from a plain body or from a stream's events.
+
+    Attributes:
+        content: The text and the reasoning so far.
+        has_output: A stream has got past its opening events.
+        complete: The server has said that the reply is complete.
+        ended: The stream's last event has been read.
+        usage_is_final: The server has reported the tokens of the whole reply.
+    """
+
+    def __init__(self, request: Request, target: Target) -> None:
+        self.request = request
+        self.target = target
+        self.content = self.new_content()
+        self.citations: list[Citation] = []
+        self.images: list[Attachment] = []
+        self.has_output = False
+        self.complete = False
+        self.ended = False
+        self.finish: Finish = "stop"
+        self.usage = _NO_USAGE
+        self.usage_is_final = False
+        self.reported_usd: float | None = None
+        self.tier = asked_tier(request.params)
+        self._lacks_output_count = False
+        self.model = request.model
+
+    @abstractmethod
+    def read(self, body: Any) -> None:
+        """Take a plain reply."""
+
+    @abstractmethod
+    def feed(self, event: Any) -> Delta | None:
+        """Take one event of a stream, and return what it adds for the caller."""
+
+    @abstractmethod
+    def message(self) -> Message:
+        """Return the message that has been assembled."""
+
+    def is_opening(self, event: Any) -> bool:
+        """Whether an event that was fed is one that a server sends before the model writes anything."""
+        return False
+
+    def reply(self) -> Reply:
+        message, finish = self.message(), self.finish
+        if finish == "stop" and message.tool_calls:
+            finish = "tool_calls"
+        usage = self.usage
+        if self._lacks_output_count:
+            usage = replace(usage, output_tokens=estimate_written(message))
+        reply = Reply(
+            message,
+            finish=finish,
+            usage=usage,
+            model=self.model,
+            reported_usd=self.reported_usd,
+            tier=self.tier,
+        )
+        return without_cut_calls(reply)
+
+    def new_content(self) -> Content:
+        wants_value = self.request.output_schema is not None and self.request.sink is None
+        return Content(think_tags=self.target.quirks.think_tags, last_part_only=wants_value)
+
+    def text_and_reasoning(self, *, has_calls: bool = False) -> tuple[str, str]:
+        is_whole = self.finish == "stop" and not (has_calls or self.request.stop)
+        return self.content.result(is_whole=is_whole, is_streamed=self.request.sink is not None)
+
+    def assembled(self, calls: Sequence[ToolCall] = (), provider_data: Json | None = None) -> Message:
+        """Return the message of the content, the citations, the images and these calls."""
+        text, reasoning = self.text_and_reasoning(has_calls=bool(calls))
+        return Message(
+            "assistant",
+            text,
+            attachments=self.images,
+            tool_calls=calls,
+            reasoning=reasoning,
+            citations=tuple(dict.fromkeys(self.citations)),
+            provider_data=provider_data,
+        )
+
+    def cite(self, url: object, title: object = None, text: object = None) -> None:
+        fields = [field if isinstance(field, str) else None for field in (url, title, text)]
+        if any(fields):
+            self.citations.append(Citation(*fields))
+
+    def attach(self, encoded: str, media_type: str) -> int | None:
+        """Keep a generated image, given in base64, and return its place among the attachments."""
+        try:
+            self.images.append(Attachment(base64.b64decode(encoded), media_type))
+        except ValueError as error:  # The rest of the reply has been paid for too.
+            logger.warning("A file that the model made is not among the reply's attachments. %s", error)
+            return None
+        return len(self.images) - 1
+
+    def attach_url(self, url: str) -> int | None:
+        """Like `attach`, for a data URL. Any other URL is never fetched."""
+        kind, mark, encoded = url.removeprefix("data:").partition(";base64,")
+        return self.attach(encoded, kind) if mark else None
+
+    def set_usage(self, read: object, written: object, **details: object) -> None:
+        """Take the counts as the server sent them. One that makes no sense counts as missing."""
+        input_tokens, output_tokens = read_count(read), read_count(written)
+        counts = {name: read_count(value) or 0 for name, value in details.items() if value}
+        self.usage = Usage(input_tokens or 0, output_tokens or 0, **counts)
+        self.usage_is_final = bool(output_tokens)
+        self._lacks_output_count = bool(input_tokens) and output_tokens is None
+
+    def tool_call(self, position: int, call_id: str | None, name: str | None, arguments: Any) -> ToolCall:
+        """Make a call from what a server sent, which may lack an id or hold its arguments as an object."""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        call_id = call_id or f"call_{len(self.request.messages)}_{position}"
+        return ToolCall(call_id, name or "", arguments if arguments.strip() else "{}")
+
+
+def object_in(fields: Json, name: str) -> Json:
+    """Return an optional object. A reply that was paid for is not lost because its usage is odd."""
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def reported_cost(usage: Json) -> float | None:
+    """Read the dollars that OpenRouter adds to the usage, in either of OpenAI's formats."""
+    if "cost" not in usage:
+        return None
+    parts = [usage["cost"]]
+    if usage.get("is_byok"):  # On the user's own key, the cost is only the router's fee.
+        details = usage.get("cost_details")
+        parts.append(details.get("upstream_inference_cost") if isinstance(details, dict) else None)
+    amounts = [part for part in parts if isinstance(part, int | float) and 0 <= part < math.inf]
+    return float(sum(amounts)) if len(amounts) == len(parts) else None

@@ -1,0 +1,29 @@
+"""Telling from a server's error which optional part of a request it will not take."""
+
+import re
+
+from agency.errors import RequestError
+from agency.providers._wire.target import Feature
+
+_COMPLAINTS: dict[Feature, re.Pattern[str]] = {
+    "schema": re.compile(
+        r"response.?(format|mime|schema)|json.?(schema|mode)|(text|output_config)\.format|output_config"
+        r"|output.format|structured.output"
+    ),
+    "stop": re.compile(r"\bstop\b|stop.?sequence"),
+    "effort_none": re.compile(r"effort|thinking|reasoning (is mandatory|cannot be disabled)"),
+    "include": re.compile(r"encrypted.content|'include'"),
+    "container": re.compile(r"container"),
+}
+_ABOUT_ONE_VALUE = re.compile(r"invalid (json )?schema|format\.schema|too (complex|many|large|long)")
+
+
+def named_features(error: RequestError) -> list[Feature]:
+    """Return the features that an error mentions."""
+    text = str(error).lower()
+    return [feature for feature, complaint in _COMPLAINTS.items() if complaint.search(text)]
+
+
+def is_lasting(feature: Feature, error: RequestError) -> bool:
+    """Whether the server will refuse the feature in any request. One schema or container says nothing."""
+    return feature != "container" and not _ABOUT_ONE_VALUE.search(str(error).lower())

@@ -1,0 +1,149 @@
+"""Writing a Responses request."""
+
+from agency._util.fields import without_unset
+from agency.client import Request
+from agency.errors import RequestError
+from agency.messages import Attachment, Message
+from agency.providers._wire import replay
+from agency.providers._wire.common import (
+    EMPTY_RESULT,
+    Json,
+    arguments_text,
+    data_url,
+    effort_for,
+    function_tools,
+    hosted_tools,
+    text_with_image_note,
+    with_params,
+)
+from agency.providers._wire.history import short_id
+from agency.providers._wire.schemas import openai_format, openai_messages
+from agency.providers._wire.target import Target
+
+_LONGEST_CALL_ID = 64
+_CODE_INTERPRETER: Json = {"type": "code_interpreter", "container": {"type": "auto"}}
+_HOSTED: dict[str, Json] = {"web_search": {"type": "web_search"}, "code_execution": _CODE_INTERPRETER}
+
+
+def encode(request: Request, target: Target) -> Json:
+    if request.params.get("background"):
+        raise RequestError("params cannot have background: a call waits for its reply, and never polls.")
+    body = without_unset(
+        model=request.model,
+        input=_input(request, target),
+        max_output_tokens=request.max_tokens,
+        temperature=request.temperature,
+        stream=request.sink is not None,
+    )
+    body["store"] = False
+    if request.tools:
+        body |= _tool_fields(request, target)
+    if effort := effort_for(request, target):
+        body["reasoning"] = {"effort": effort}
+    if output_format := openai_format(request, target):
+        body["text"] = {"format": {"type": "json_schema"} | output_format}
+    included = ["code_interpreter_call.outputs"] if _CODE_INTERPRETER in body.get("tools", ()) else []
+    if target.quirks.include_reasoning and "include" not in target.refused:
+        included.append("reasoning.encrypted_content")
+    with_params(body, request.params)
+    if included:
+        body["include"] = list(dict.fromkeys([*included, *(body.get("include") or ())]))
+    return body
+
+
+def stops(request: Request, target: Target) -> list[str]:
+    return []  # The format has none.
+
+
+def _tool_fields(request: Request, target: Target) -> Json:
+    functions = [
+        {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": dict(tool.schema),
+            "strict": False,
+        }
+        for tool in function_tools(request)
+    ]
+    fields: Json = {"tools": functions + hosted_tools(request, target, _HOSTED)}
+    if request.tool_choice in ("auto", "none", "required"):
+        fields["tool_choice"] = request.tool_choice
+    elif request.tool_choice:
+        fields["tool_choice"] = {"type": "function", "name": request.tool_choice}
+    return fields
+
+
+def _input(request: Request, target: Target) -> list[Json]:
+    tag = replay.tag(request, target, "responses")
+    outputs = {id(request.messages[at]): output for at, output in replay.bound_data(request, tag).items()}
+    items: list[Json] = []
+    for message in openai_messages(request, target):
+        if message.tool_call_id:
+            call_id, output = _call_id(message.tool_call_id, target), message.text or EMPTY_RESULT
+            items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+        elif message.role != "assistant":
+            items.append(
+                {"role": message.role, "content": _parts(message) if message.attachments else message.text}
+            )
+        elif not (message.provider_data or message.tool_calls or message.attachments):
+            items.append({"type": "message", "role": "assistant", "content": message.text})
+        else:
+            original = _original_items(message, outputs.get(id(message), []), tag)
+            turn = original or _rewritten_items(message, replay.data_for(message, tag) or [])
+            items += [_acceptable(item, target) if "call_id" in item else item for item in turn]
+    return items
+
+
+def _original_items(message: Message, output: list[Json], tag: Json) -> list[Json]:
+    """Return a turn as the server wrote it, or nothing if the server could not take it back."""
+    if replay.data_for(message, tag, "stored"):  # Ids are enough.
+        return [{name: item[name] for name in item if name != "attachment"} for item in output]
+    items = []
+    for item in output:
+        if item["type"] == "reasoning" and not (item.get("encrypted_content") or item.get("content")):
+            return []
+        if item["type"] == "image_generation_call" and not item.keys() & {"attachment", "result"}:
+            return []
+        if "attachment" in item:
+            item = item | {"result": message.attachments[item["attachment"]].to_dict()["data"]}
+            del item["attachment"]
+        items.append(item)
+    return items
+
+
+def _rewritten_items(message: Message, output: list[Json]) -> list[Json]:
+    """Write a turn without item ids, which are only valid beside their reasoning item."""
+    items: list[Json] = []
+    if (text := text_with_image_note(message)).strip() or not message.tool_calls:
+        items.append({"type": "message", "role": "assistant", "content": text})
+        for item in output:
+            items[0] |= without_unset(phase=item.get("phase"))
+    namespaces = {item.get("call_id"): item.get("namespace") for item in output}
+    for call in message.tool_calls:
+        item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+        items.append(item | without_unset(namespace=namespaces.get(call.id)))
+    return items
+
+
+def _acceptable(item: Json, target: Target) -> Json:
+    """Return a call as a server will take it back."""
+    item = item | {"call_id": _call_id(item["call_id"], target)}
+    if item["type"] == "function_call" and isinstance(item.get("arguments"), str):
+        item["arguments"] = arguments_text(item["arguments"])
+    return item
+
+
+def _call_id(call_id: str, target: Target) -> str:
+    return short_id(call_id, _LONGEST_CALL_ID) if target.native else call_id
+
+
+def _parts(message: Message) -> list[Json]:
+    text = [{"type": "input_text", "text": message.text}] if message.text else []
+    return text + [_attachment(attachment) for attachment in message.attachments]
+
+
+def _attachment(attachment: Attachment) -> Json:
+    if attachment.media_type == "application/pdf":
+        return {"type": "input_file", "filename": "document.pdf", "file_data": data_url(attachment)}
+    return {"type": "input_image", "image_url": data_url(attachment), "detail": "auto"}

@@ -1,0 +1,59 @@
+"""What is known about the server that a request goes to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from agency._util.checks import check_choice
+
+SendReasoning = Literal["tool_calls", "always", "never"]
+Feature = Literal["schema", "stop", "effort_none", "include", "container"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quirks:
+    """How one host differs from the others that speak its format.
+
+    Attributes:
+        think_tags: Its models may write their thinking into the text, between `<think>` tags.
+        include_reasoning: On Responses, it sends encrypted reasoning only when asked to.
+        effort: On Chat Completions, returns the body fields for an effort.
+        search: On Chat Completions, the body fields that turn on web search, or None if it has none.
+        stream_options: On Chat Completions, it takes `stream_options`.
+        nine_character_ids: On Chat Completions, a call's id must be nine letters and digits.
+        needs_reasoning: On Chat Completions, it refuses a turn that has calls and no `reasoning_content`.
+    """
+
+    think_tags: bool = True
+    include_reasoning: bool = False
+    effort: Callable[[str], dict[str, Any]] = lambda effort: {"reasoning_effort": effort}
+    search: dict[str, Any] | None = field(default_factory=lambda: {"web_search_options": {}}, hash=False)
+    stream_options: bool = True
+    nine_character_ids: bool = False
+    needs_reasoning: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Where a request is going.
+
+    Attributes:
+        endpoint: The base URL.
+        native: Whether the format's own vendor serves it. Other servers copy a format loosely: they
+            render messages through a model's chat template, and may ignore a schema.
+        send_reasoning: Which assistant turns carry their reasoning back, on Chat Completions.
+        quirks: Those of the host.
+        refused: What the server has refused for this model. The formats leave it out.
+    """
+
+    endpoint: str
+    native: bool
+    send_reasoning: SendReasoning = "tool_calls"
+    quirks: Quirks = Quirks()
+    refused: frozenset[Feature] = frozenset()
+
+    def __post_init__(self) -> None:
+        check_choice("send_reasoning", self.send_reasoning, get_args(SendReasoning))
+
+    def without(self, feature: Feature) -> "Target":
+        return replace(self, refused=self.refused | {feature})
