@@ -12,45 +12,99 @@ from functools import partial
 MODEL, KEY = "bench", "none"
 
 
-def as_dicts(pairs):
-    return [{"role": role, "content": text} for role, text in pairs]
-
-
-def on_dicts(complete):
+def on_dicts(complete, message=lambda role, text: {"role": role, "content": text}):
     """Make a contender of `await complete(messages, stream)`."""
 
     async def turn(history, text, stream):
-        messages = [*history, {"role": "user", "content": text}]
+        messages = [*history, message("user", text)]
         answer = await complete(messages, stream)
-        return answer, [*messages, {"role": "assistant", "content": answer}]
+        return answer, [*messages, message("assistant", answer)]
 
-    return as_dicts, turn
+    return lambda pairs: [message(role, text) for role, text in pairs], turn
 
 
-def bare_aiohttp(url):
+def bare_aiohttp(url, path, body, read, read_event):
+    """The floor. `path` and `body` make the request, and the two readers find the text."""
     import aiohttp
 
     session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1000))
 
     async def complete(messages, stream):
-        body = {"model": MODEL, "messages": messages, "stream": stream}
-        async with session.post(f"{url}/chat/completions", json=body) as response:
+        async with session.post(url + path(stream), json=body(messages, stream)) as response:
             if not stream:
-                return (await response.json())["choices"][0]["message"]["content"]
+                return read(await response.json())
             events = [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: {")]
-            return "".join(c["delta"].get("content") or "" for event in events for c in event["choices"])
+            return "".join(map(read_event, events))
 
-    return on_dicts(complete)
+    return complete
 
 
-def agency(url, wire="chat", wrapped=False):
+def bare_chat(url):
+    return on_dicts(
+        bare_aiohttp(
+            url,
+            lambda stream: "/chat/completions",
+            lambda messages, stream: {"model": MODEL, "messages": messages, "stream": stream},
+            lambda body: body["choices"][0]["message"]["content"],
+            lambda event: (event["choices"][0]["delta"].get("content") or "") if event["choices"] else "",
+        )
+    )
+
+
+def bare_responses(url):
+    return on_dicts(
+        bare_aiohttp(
+            url,
+            lambda stream: "/responses",
+            lambda messages, stream: {"model": MODEL, "input": messages, "stream": stream},
+            lambda body: body["output"][0]["content"][0]["text"],
+            lambda event: event.get("delta", ""),
+        )
+    )
+
+
+def bare_anthropic(url):
+    return on_dicts(
+        bare_aiohttp(
+            url,
+            lambda stream: "/messages",
+            lambda messages, stream: {
+                "model": MODEL,
+                "max_tokens": 8192,
+                "messages": messages,
+                "stream": stream,
+            },
+            lambda body: body["content"][0]["text"],
+            lambda event: event["delta"]["text"] if event["type"] == "content_block_delta" else "",
+        )
+    )
+
+
+def bare_gemini(url):
+    def text_of(body):
+        parts = body["candidates"][0]["content"]["parts"]
+        return parts[0]["text"] if parts else ""
+
+    def content(role, text):
+        return {"role": "model" if role == "assistant" else role, "parts": [{"text": text}]}
+
+    complete = bare_aiohttp(
+        url,
+        lambda stream: f"/models/{MODEL}:{'streamGenerateContent?alt=sse' if stream else 'generateContent'}",
+        lambda contents, stream: {"contents": contents},
+        text_of,
+        text_of,
+    )
+    return on_dicts(complete, content)
+
+
+def agency(url, provider="openai", wrapped=False, **arguments):
     from itertools import count
 
     from agency import Agent, Cached, MemoryCache, Message, RateLimiting, Retrying
-    from agency.providers import Anthropic, OpenAI
+    from agency.providers import connect
 
-    arguments = {"base_url": url, "api_key": KEY, "model": MODEL}
-    client = Anthropic(**arguments) if wire == "anthropic" else OpenAI(api=wire, **arguments)
+    client = connect(f"{provider}:{MODEL}", base_url=url, api_key=KEY, **arguments)
     if wrapped:
         client = Cached(Retrying(RateLimiting(client, per_second=1e6)), MemoryCache())
     samples = count()  # Makes every call a cache miss.
@@ -80,6 +134,13 @@ def openai_sdk(url):
     return chat_completions(
         partial(AsyncOpenAI(base_url=url, api_key=KEY).chat.completions.create, model=MODEL)
     )
+
+
+def openai_sdk_on_aiohttp(url):
+    from openai import AsyncOpenAI, DefaultAioHttpClient
+
+    client = AsyncOpenAI(base_url=url, api_key=KEY, http_client=DefaultAioHttpClient())
+    return chat_completions(partial(client.chat.completions.create, model=MODEL))
 
 
 def openai_sdk_responses(url):
@@ -181,17 +242,22 @@ def litellm(url):
 
 # The name, the distribution whose version is reported, and the contender.
 CONTENDERS = {
-    "aiohttp": ("aiohttp", bare_aiohttp),
+    "aiohttp": ("aiohttp", bare_chat),
     "agency": ("agency-llm", agency),
     "openai SDK": ("openai", openai_sdk),
+    "openai SDK on aiohttp": ("openai", openai_sdk_on_aiohttp),
     "pydantic-ai": ("pydantic-ai-slim", pydantic_ai),
     "openai-agents": ("openai-agents", openai_agents),
     "LangChain": ("langchain-openai", langchain),
     "LiteLLM": ("litellm", litellm),
     "agency, released": ("agency-llm", agency),
     "agency, wrapped": ("agency-llm", partial(agency, wrapped=True)),
-    "agency, Responses": ("agency-llm", partial(agency, wire="responses")),
+    "aiohttp, Responses": ("aiohttp", bare_responses),
+    "agency, Responses": ("agency-llm", partial(agency, api="responses")),
     "openai SDK, Responses": ("openai", openai_sdk_responses),
-    "agency, Anthropic": ("agency-llm", partial(agency, wire="anthropic")),
+    "aiohttp, Anthropic": ("aiohttp", bare_anthropic),
+    "agency, Anthropic": ("agency-llm", partial(agency, provider="anthropic")),
     "anthropic SDK": ("anthropic", anthropic_sdk),
+    "aiohttp, Gemini": ("aiohttp", bare_gemini),
+    "agency, Gemini": ("agency-llm", partial(agency, provider="gemini")),
 }

@@ -6,13 +6,21 @@ import re
 from statistics import median
 
 FRAMEWORKS = ["pydantic-ai", "openai-agents", "LangChain", "LiteLLM"]
-CHAT = ["aiohttp", "agency", "openai SDK", *FRAMEWORKS]
+CHAT = ["aiohttp", "agency", "openai SDK on aiohttp", "openai SDK", *FRAMEWORKS]
 # The title, the most against the SDK, and the least speed-up on the best framework.
 WORKLOADS = {
     "short": ("One short message", 1.0, 2),
     "history": ("A 200-message history", 0.4, 4),
     "stream": ("A stream of 500 chunks", 0.6, 4),
     "fleet": ("1,000 agents, 3 turns each", 0.3, 3),
+}
+# The most against bare aiohttp, on every format.
+OVER_THE_FLOOR = {"short": 2.2, "history": 1.5, "stream": 1.5, "fleet": 1.6}
+FORMATS = {
+    "Chat Completions": "",
+    "Responses": ", Responses",
+    "Anthropic": ", Anthropic",
+    "Gemini": ", Gemini",
 }
 
 
@@ -26,6 +34,17 @@ def verdict(met):
 
 def table(heading, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def floors(results):
+    rows = []
+    for name, suffix in FORMATS.items():
+        rows.append([name])
+        for workload, most in OVER_THE_FLOOR.items():
+            times = ratio(results[workload], f"agency{suffix}", f"aiohttp{suffix}")
+            rows[-1].append(f"{times:.2f}x" + ("" if times <= most else " **missed**"))
+    rows.append(["Target, at most", *(f"{most}x" for most in OVER_THE_FLOOR.values())])
+    return table(["Against bare aiohttp", "Short", "History", "Stream", "1,000 agents"], rows)
 
 
 def targets(results):
@@ -77,7 +96,13 @@ def the_rest(results):
     failures = sum(big["failures"] for _, big in results["scale"])
     peaks, lost = results["endurance"]["peaks"], results["endurance"]["failures"]
     level = peaks[-1] / peaks[1]
+    loops = {name: ratio(results["tools"], name, "agency") for name in ("pydantic-ai", "openai-agents")}
     rows = [
+        [
+            "A turn of 20 tool steps",
+            ", ".join(f"{times:.1f}x cheaper than {name}" for name, times in loops.items()),
+            f"at least 4x: {verdict(min(loops.values()) >= 4)}",
+        ],
         [
             "`import agency`",
             f"{seconds:.3f} s, {import_ratio:.2f}x release 0.1.0",
@@ -117,7 +142,14 @@ def tables(results):
         f"and {fleet:.1f} s for the 1,000 agents, and peaked at {peak:.0f} MB."
     )
     return "\n\n".join(
-        [targets(results), everyone(results), other_formats(results), the_rest(results), scale]
+        [
+            floors(results),
+            targets(results),
+            everyone(results),
+            other_formats(results),
+            the_rest(results),
+            scale,
+        ]
     )
 
 

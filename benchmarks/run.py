@@ -13,6 +13,7 @@ from pathlib import Path
 
 import report
 from contenders import CONTENDERS
+from tool_turn import TOOL_CONTENDERS
 
 HERE = Path(__file__).parent
 RELEASE = "3cdec03"  # Version 0.1.0.
@@ -111,10 +112,12 @@ def measure(rounds, fleet_rounds):
             for workload in ("short", "history", "stream"):
                 interleave(workers, workload, 1)  # A warm-up.
                 results[workload] = interleave(workers, workload, rounds)
+            loops = {name: workers[name] for name in TOOL_CONTENDERS}
+            interleave(loops, "tools", 1)
+            results["tools"] = interleave(loops, "tools", rounds)
             pair = {name: workers[name] for name in ("agency", "agency, released")}
-            results["release"] = interleave(
-                pair, "short", 5 * rounds
-            )  # A small difference needs more rounds.
+            # A small difference needs more rounds.
+            results["release"] = interleave(pair, "short", 5 * rounds)
             del workers["agency, wrapped"], workers["agency, released"]
             results["fleet"] = interleave(workers, "fleet", fleet_rounds)
 

@@ -8,9 +8,11 @@ import resource
 import socket
 import sys
 import time
+from functools import cache
 from importlib.metadata import version
 
 from contenders import CONTENDERS
+from tool_turn import TOOL_CONTENDERS
 
 QUESTION = "What is the capital of France?"
 HISTORY = [
@@ -24,16 +26,24 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+async def cpu_per(work, expected):
+    await work()  # Opens the connection again, if it has lapsed.
+    calls, started = 0, time.process_time()
+    while calls < 3 or time.process_time() - started < BURST_SECONDS:
+        assert await work() == expected
+        calls += 1
+    return {"seconds": (time.process_time() - started) / calls}
+
+
 async def cpu_per_call(contender, pairs, stream):
     prepare, turn = contender
     history = prepare(pairs)
-    await turn(history, QUESTION, stream)  # Opens the connection again, if it has lapsed.
-    calls, started = 0, time.process_time()
-    while calls < 3 or time.process_time() - started < BURST_SECONDS:
+
+    async def call():
         answer, _ = await turn(history, QUESTION, stream)
-        assert answer == ANSWERS[stream]
-        calls += 1
-    return {"seconds": (time.process_time() - started) / calls}
+        return answer
+
+    return await cpu_per(call, ANSWERS[stream])
 
 
 async def fleet(contender, agents, turns=3, keep=None):
@@ -74,10 +84,12 @@ async def main(name, port):
     refuse_other_hosts()
     distribution, make = CONTENDERS[name]
     quick, slow = make(f"http://127.0.0.1:{port}/v1"), make(f"http://127.0.0.1:{port}/slow/v1")
+    with_tools = cache(lambda: TOOL_CONTENDERS[name](f"http://127.0.0.1:{port}/tools/v1"))
     workloads = {
         "short": lambda: cpu_per_call(quick, [], False),
         "history": lambda: cpu_per_call(quick, HISTORY, False),
         "stream": lambda: cpu_per_call(quick, [], True),
+        "tools": lambda: cpu_per(with_tools(), ANSWERS[False]),
         "fleet": lambda: fleet(slow, 1000),
         "big fleet": lambda: fleet(slow, 10_000),
         "endurance": lambda: endurance(quick),
