@@ -315,15 +315,16 @@ class Agent:
 
 
 def _with_options(config: Config, options: Mapping[str, Any], client: Client | None = None) -> Config:
-    if not options and client is None:
-        return config
-    values: dict[str, Any] = vars(config) | ({} if client is None else {"client": client})
-    for name, value in options.items():
+    for name in options:
         if name not in Options.__annotations__:
             raise TypeError(
                 f"Unknown option {name!r}. The options are {', '.join(Options.__annotations__)}; "
                 "params={...} passes anything else to the provider."
             )
+    if client is None and all(value is getattr(config, name) for name, value in options.items()):
+        return config
+    values: dict[str, Any] = vars(config) | ({} if client is None else {"client": client})
+    for name, value in options.items():
         if value is None:
             del values[name]
         else:

@@ -170,7 +170,7 @@ class Request:
 def as_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     """Read one stop text, or several, as a tuple."""
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-    if not all(isinstance(text, str) and text for text in stops):
+    if stops and not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"stop must be a non-empty text or a list of them, not {stop!r}.")
     return stops
 

@@ -143,6 +143,27 @@ def openai_sdk_on_aiohttp(url):
     return chat_completions(partial(client.chat.completions.create, model=MODEL))
 
 
+def sdk_transport(url):
+    """Ready requests, handed to the SDK's transport: all that agency stands on, and none of agency."""
+    import httpx2
+    from openai import DefaultAioHttpClient
+
+    client = DefaultAioHttpClient(limits=httpx2.Limits(max_connections=1000, keepalive_expiry=15))
+    address, headers = httpx2.URL(f"{url}/chat/completions"), {"content-type": "application/json"}
+
+    async def complete(messages, stream):
+        body = json.dumps({"model": MODEL, "messages": messages, "stream": stream}).encode()
+        request = httpx2.Request("POST", address, headers=headers, stream=httpx2.ByteStream(body))
+        request.read()
+        response = await client.send(request, stream=True)
+        if not stream:
+            return json.loads(await response.aread())["choices"][0]["message"]["content"]
+        events = [json.loads(e.data) async for e in httpx2.EventSource(response) if e.data != "[DONE]"]
+        return "".join(c["delta"].get("content") or "" for event in events for c in event["choices"])
+
+    return on_dicts(complete)
+
+
 def openai_sdk_responses(url):
     from openai import AsyncOpenAI
 
@@ -243,6 +264,7 @@ def litellm(url):
 # The name, the distribution whose version is reported, and the contender.
 CONTENDERS = {
     "aiohttp": ("aiohttp", bare_chat),
+    "SDK's transport alone": ("openai", sdk_transport),
     "agency": ("agency-llm", agency),
     "openai SDK": ("openai", openai_sdk),
     "openai SDK on aiohttp": ("openai", openai_sdk_on_aiohttp),

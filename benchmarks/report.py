@@ -6,7 +6,7 @@ import re
 from statistics import median
 
 FRAMEWORKS = ["pydantic-ai", "openai-agents", "LangChain", "LiteLLM"]
-CHAT = ["aiohttp", "agency", "openai SDK on aiohttp", "openai SDK", *FRAMEWORKS]
+CHAT = ["aiohttp", "SDK's transport alone", "agency", "openai SDK on aiohttp", "openai SDK", *FRAMEWORKS]
 # The title, the most against the SDK, and the least speed-up on the best framework.
 WORKLOADS = {
     "short": ("One short message", 1.0, 2),

@@ -14,13 +14,15 @@ from agency.config import Config
 from agency.events import Event
 from agency.messages import Message
 
+_NO_USAGE = Usage()
+
 
 class AgentState:
     """The part of an agent that its turns change."""
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.messages = checked_messages(messages)
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.last_reply: Reply | None = None
         self.last_recorder: Recorder | None = None
         self.events = EventQueue()

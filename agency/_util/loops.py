@@ -55,14 +55,22 @@ class PerLoop(Generic[T]):
     @asynccontextmanager
     async def use(self, create: Callable[[], AbstractAsyncContextManager[T]]) -> AsyncIterator[T]:
         """Like `get`, but the resource stays open until the block ends."""
-        opened = await self._opened(create)
-        opened.users += 1
+        opened = await self.acquire(create)
         try:
             yield opened.resource
         finally:
-            opened.users -= 1
-            if opened.closing and not opened.users:
-                await self.aclose()
+            await self.release(opened)
+
+    async def acquire(self, create: Callable[[], AbstractAsyncContextManager[T]]) -> "_Opened[T]":
+        """Keep this loop's resource open until `release`."""
+        opened = await self._opened(create)
+        opened.users += 1
+        return opened
+
+    async def release(self, opened: "_Opened[T]") -> None:
+        opened.users -= 1
+        if opened.closing and not opened.users:
+            await self.aclose()
 
     async def aclose(self) -> None:
         """Close this loop's resource, now or when its last user leaves. The next use opens another."""

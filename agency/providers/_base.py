@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from typing import Any, Self
 
 from agency._metering.attempt import Attempt
@@ -71,8 +70,10 @@ class Provider(RecordsOwnAttempts, ABC):
         if not request.messages:
             raise RequestError("The request has no messages.")
         if not request.model or self.params:
-            request = replace(
-                request, model=request.model or self.model, params=self.params | dict(request.params)
+            # Unlike `dataclasses.replace`, this does not check and copy the other fields again.
+            given, request = request, object.__new__(type(request))
+            vars(request).update(
+                vars(given), model=given.model or self.model, params={**self.params, **given.params}
             )
         if not request.model:
             raise RequestError(f"No model is named. Pass model= to {type(self).__name__} or to the agent.")

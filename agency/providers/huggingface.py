@@ -19,6 +19,7 @@ from agency.providers._http.keys import ApiKey, Endpoint, Key, key_from
 from agency.providers._local.hub import import_hub
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire import chat, textgen
+from agency.providers._wire.common import to_json
 from agency.providers._wire.target import Quirks, SendReasoning, Target
 
 ROUTER = "https://router.huggingface.co/v1"
@@ -94,7 +95,7 @@ class HuggingFace(Hosted):
         body, reader = textgen.encode(request, target), textgen.Reader(request, target)
         if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
-            return await session.exchange(self.endpoint, body, reader, writer)
+            return await session.exchange(self.endpoint, to_json(body), reader, writer)
         key = await session.key()
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
         future = asyncio.run_coroutine_threadsafe(

@@ -19,6 +19,7 @@ from agency.providers._http.headers import UserHeaders, bearer, sdk_headers
 from agency.providers._http.keys import NO_KEY, ApiKey, Endpoint, Key, KeyFunction, given_key, key_from
 from agency.providers._http.transport import Transport
 from agency.providers._sink_writer import SinkWriter
+from agency.providers._wire.common import to_json
 from agency.providers._wire.target import Target
 
 if TYPE_CHECKING:
@@ -74,12 +75,9 @@ class Hosted(Provider):
         return bearer(key)
 
     async def _prepare(self) -> AbstractAsyncContextManager[object]:
-        await self.transport.session()
         return self.transport.connection()
 
     def _encode(self, request: Request, target: Target) -> tuple[str, dict[str, Any]]:
-        from agency.providers._http.senders import to_json
-
         wire, path = self._route(request)
         return self.endpoint + path, json.loads(to_json(wire.encode(request, target)))
 
@@ -88,8 +86,8 @@ class Hosted(Provider):
         if request.stop:
             sent = wire.stops(request, target)
             writer.stops = [stop for stop in request.stop if stop not in sent]
-        body, reader = wire.encode(request, target), wire.Reader(request, target)
-        return await (await self.transport.session()).exchange(self.endpoint + path, body, reader, writer)
+        content, reader = to_json(wire.encode(request, target)), wire.Reader(request, target)
+        return await (await self.transport.session()).exchange(self.endpoint + path, content, reader, writer)
 
     def _open_session(self) -> "Session":
         from agency.providers._http.senders import ClientSender, DirectSender

@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import httpx2
 import pydantic_core
 
-from agency.errors import AgencyError, AuthError, RequestError
+from agency.errors import AgencyError, AuthError
 from agency.providers._http.keys import Key
-from agency.providers._wire.common import Json
 
 _STREAM_IDLE_TIMEOUT = 300.0
 _CONNECT_TIMEOUT = 30.0
+_KEEPALIVE = 15.0  # aiohttp's own default. With httpx's 5 s, a slow tool would cost a new TLS handshake.
 
 
 class Sender(Protocol):
-    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+    async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
         """Post a body, and return the response with its own body unread, whatever its status."""
         ...
 
@@ -55,7 +55,9 @@ class DirectSender:
         idle_timeout: float | None,
     ) -> None:
         size = max_connections()
-        limits = httpx2.Limits(max_connections=size, max_keepalive_connections=size)
+        limits = httpx2.Limits(
+            max_connections=size, max_keepalive_connections=size, keepalive_expiry=_KEEPALIVE
+        )
         # A redirect could carry the key to another host.
         self._http: httpx2.AsyncClient = sdk.DefaultAioHttpClient(limits=limits, follow_redirects=False)
         # The transport does not decompress, so only what httpx can decode may be asked for.
@@ -68,7 +70,7 @@ class DirectSender:
         self._signed: tuple[Key, httpx2.Headers] | None = None
         self._extensions = {s: {"timeout": _timeout(idle_timeout, stream=s).as_dict()} for s in (False, True)}
 
-    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+    async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
         if self._signed is None or self._signed[0] is not key:
             self._signed = key, httpx2.Headers(self._key_headers(key.reveal()) | self._headers)
         # With `stream=`, httpx adds no headers of its own. aiohttp adds the host and the length.
@@ -76,7 +78,7 @@ class DirectSender:
             "POST",
             _parsed_url(url),
             headers=self._signed[1],
-            stream=httpx2.ByteStream(to_json(body)),
+            stream=httpx2.ByteStream(content),
             extensions=self._extensions[stream],
         )
         request.read()
@@ -104,13 +106,13 @@ class ClientSender:
         self._headers = dict(headers)
         self._idle_timeout = idle_timeout
 
-    async def send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+    async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
         timeout = _timeout(self._idle_timeout, stream=stream)
         try:
             # The cloud clients move the model into the URL only for a relative path and a dict.
             response: httpx2.Response = await self._client.post(
                 url.removeprefix(self._endpoint),
-                body=pydantic_core.from_json(to_json(body)),
+                body=pydantic_core.from_json(content),
                 cast_to=httpx2.Response,
                 stream=stream,
                 options={
@@ -146,10 +148,3 @@ def _timeout(idle_timeout: float | None, *, stream: bool) -> httpx2.Timeout:
 
 
 _parsed_url = lru_cache(maxsize=256)(httpx2.URL)
-
-
-def to_json(body: Json) -> bytes:
-    try:
-        return pydantic_core.to_json(body)
-    except pydantic_core.PydanticSerializationError as error:
-        raise RequestError(f"The request's params must be JSON values: {error}.") from None

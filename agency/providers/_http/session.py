@@ -15,7 +15,6 @@ from agency.errors import AgencyError, IncompleteReplyError, RequestError, Trans
 from agency.providers._http.keys import Key, KeyFunction
 from agency.providers._http.senders import Sender, max_connections
 from agency.providers._sink_writer import SinkWriter
-from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
 from agency.providers._wire.reader import BaseReader
 
@@ -51,11 +50,11 @@ class Session:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._sender.aclose()
 
-    async def exchange(self, url: str, body: Json, reader: BaseReader, writer: SinkWriter) -> Reply:
+    async def exchange(self, url: str, content: bytes, reader: BaseReader, writer: SinkWriter) -> Reply:
         """Send a body, and read the reply, whether or not the server streams it."""
         key = await self.key()
         try:
-            response = await self._send(url, body, key, stream=reader.request.sink is not None)
+            response = await self._send(url, content, key, stream=reader.request.sink is not None)
             try:
                 return await _read_reply(url, response, reader, writer)
             finally:
@@ -64,11 +63,11 @@ class Session:
             self.redact(error, key)
             raise
 
-    async def post(self, url: str, body: Json) -> Any:
+    async def post(self, url: str, content: bytes) -> Any:
         """Send a body, and return the JSON that comes back."""
         key = await self.key()
         try:
-            async with aclosing(await self._send(url, body, key, stream=False)) as response:
+            async with aclosing(await self._send(url, content, key, stream=False)) as response:
                 return await _read_json(url, response, _LARGEST_STREAM)
         except AgencyError as error:
             self.redact(error, key)
@@ -81,18 +80,18 @@ class Session:
         for secret in (key, *self._secrets):
             secret.hide_in(error)
 
-    async def _send(self, url: str, body: Json, key: Key, *, stream: bool) -> httpx2.Response:
+    async def _send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
         try:
-            response = await self._sender.send(url, body, key, stream=stream)
+            response = await self._sender.send(url, content, key, stream=stream)
         except _BROKEN as error:
             raise connection_failure(url, error) from None
         if 200 <= response.status_code < 300:
             return response
-        content = b""
+        body = b""
         async with aclosing(response):
             with suppress(*_BROKEN):  # The status alone says enough.
-                content = await _read_up_to(response, _LARGEST_ERROR)
-        raise status_failure(response, content)
+                body = await _read_up_to(response, _LARGEST_ERROR)
+        raise status_failure(response, body)
 
 
 async def _read_reply(url: str, response: httpx2.Response, reader: BaseReader, writer: SinkWriter) -> Reply:

@@ -1,12 +1,12 @@
 """A provider's connections, which its embedder uses too."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from agency._util.loops import PerLoop
 from agency.errors import TransientError
+from agency.providers._wire.common import to_json
 
 if TYPE_CHECKING:
     from agency.providers._http.session import Session
@@ -23,19 +23,38 @@ class Transport:
     async def session(self) -> "Session":
         return await self._sessions.get(self._open_session)
 
-    @asynccontextmanager
-    async def connection(self) -> AsyncIterator["Session"]:
-        """Wait for a free connection. `aclose` leaves the session open until the block ends."""
-        async with self._sessions.use(self._open_session) as session, session.connection_slots:
-            yield session
-
     async def post(self, url: str, body: dict[str, Any]) -> Any:
         """Make one attempt at a request that is not for a reply, such as for embeddings."""
         try:
             async with self.connection() as session, asyncio.timeout(self._timeout):
-                return await session.post(url, body)
+                return await session.post(url, to_json(body))
         except TimeoutError:
             raise TransientError(f"{url} did not finish within timeout={self._timeout} s.") from None
 
+    def connection(self) -> "_Connection":
+        """Entering it waits for a free connection. `aclose` leaves the session open until the block ends."""
+        return _Connection(self._sessions, self._open_session)
+
     async def aclose(self) -> None:
         await self._sessions.aclose()
+
+
+class _Connection:
+    """Every call enters one, and `asynccontextmanager` is several times slower than a class."""
+
+    def __init__(self, sessions: "PerLoop[Session]", open_session: Callable[[], "Session"]) -> None:
+        self._sessions = sessions
+        self._open_session = open_session
+
+    async def __aenter__(self) -> "Session":
+        self._opened = await self._sessions.acquire(self._open_session)
+        try:
+            await self._opened.resource.connection_slots.acquire()
+        except BaseException:
+            await self._sessions.release(self._opened)
+            raise
+        return self._opened.resource
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._opened.resource.connection_slots.release()
+        await self._sessions.release(self._opened)

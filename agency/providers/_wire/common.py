@@ -84,3 +84,10 @@ def _parsed(text: str) -> Any:
 
 def data_url(attachment: Attachment) -> str:
     return f"data:{attachment.media_type};base64,{attachment.to_dict()['data']}"
+
+
+def to_json(body: Json) -> bytes:
+    try:
+        return pydantic_core.to_json(body)
+    except pydantic_core.PydanticSerializationError as error:
+        raise RequestError(f"The request's params must be JSON values: {error}.") from None
