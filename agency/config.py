@@ -112,7 +112,7 @@ class Config:
                 raise TypeError(f"{name} must be a function or a callable object, not {value!r}.")
         if self.stream is not None and not (callable(self.stream) or hasattr(self.stream, "write")):
             raise TypeError(f"stream must be a text file such as sys.stdout, or a callable: {self.stream!r}.")
-        if not isinstance(self.params, (dict, Mapping)):
+        if not isinstance(self.params, Mapping):
             raise TypeError(f"params must be a dict, not {type(self.params).__name__}.")
         object.__setattr__(self, "stop", as_stops(self.stop))
         object.__setattr__(self, "params", MappingProxyType(dict(self.params)))

@@ -252,3 +252,8 @@ class Message:
         fields["tool_calls"] = [ToolCall.from_dict(item) for item in fields.get("tool_calls", ())]
         fields["citations"] = [Citation.from_dict(item) for item in fields.get("citations", ())]
         return cls(**fields)
+
+
+def is_unfinished(message: Message) -> bool:
+    """Whether its provider has marked a message as a turn that the server has yet to finish."""
+    return bool(message.provider_data and message.provider_data.get("unfinished"))

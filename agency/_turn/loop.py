@@ -12,7 +12,7 @@ from agency._turn.turn import Turn, checked_messages
 from agency.client import HostedTool, Reply, Request, Sink, without_cut_calls
 from agency.config import Config
 from agency.errors import RequestError, StepLimitError
-from agency.messages import Message
+from agency.messages import Message, is_unfinished
 
 if TYPE_CHECKING:
     from agency._turn.output import Output
@@ -33,10 +33,9 @@ async def take_turn(turn: Turn, output: object, sample: int | None, *, keep_trim
     wanted = output_of(output)
     await state.events.flush()
     await answer_calls(turn)  # Those that a pause left.
-    is_unfinished = False
     for _ in range(config.max_steps):
         messages = await apply_memory(turn)
-        request = build_request(turn, messages, sample, turn.sink(), is_unfinished=is_unfinished)
+        request = build_request(turn, messages, sample, turn.sink())
         if wanted is None:
             reply = await _complete(turn, request)
             answer = reply.message.text
@@ -47,8 +46,7 @@ async def take_turn(turn: Turn, output: object, sample: int | None, *, keep_trim
             state.messages = messages
         state.add(config, _accepted(reply, config.name))
         await state.events.flush()
-        is_unfinished = reply.finish == "unfinished"
-        if not (state.messages[-1].tool_calls or is_unfinished):
+        if not (state.messages[-1].tool_calls or reply.finish == "unfinished"):
             if config.tools and wanted is None:
                 _warn_of_call_in_text(reply.message.text, config)
             return answer
@@ -80,9 +78,7 @@ async def _complete(turn: Turn, request: Request) -> Reply:
     return reply
 
 
-def build_request(
-    turn: Turn, messages: list[Message], sample: int | None, sink: Sink | None, *, is_unfinished: bool = False
-) -> Request:
+def build_request(turn: Turn, messages: list[Message], sample: int | None, sink: Sink | None) -> Request:
     config = turn.config
     if not messages:
         raise RequestError(f"Agent {config.name!r} has an empty history. Call listen() before respond().")
@@ -93,7 +89,7 @@ def build_request(
         if any(tool.name == choice and isinstance(tool, HostedTool) for tool in config.tools):
             raise RequestError(f"tool_choice={choice!r} names a vendor's tool, which cannot be forced.")
         # The forced call has been made; now the model may answer.
-        if messages[-1].role == "tool" or is_unfinished:
+        if messages[-1].role == "tool" or is_unfinished(messages[-1]):
             choice = None
     return Request(
         model=config.model,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agency.errors import MemoryLimitError
-from agency.messages import Message
+from agency.messages import Message, is_unfinished
 
 
 @dataclass
@@ -19,7 +19,8 @@ class Window:
     """A history with a cost for each message, split into what must stay and groups that may go.
 
     What must stay: the system messages, the user's last message, and the newest results if the model
-    has yet to read them. A group is a message with the tool results or observations that answer it.
+    has yet to read them, or a turn that the server has yet to finish. A group is a message with the tool
+    results or observations that answer it.
 
     Attributes:
         required: The cost of what must stay, `reserved` included.
@@ -44,13 +45,18 @@ class Window:
         self._question_at = question[0] if question else len(messages)
         if question:
             newest = self._groups[-1]
-            if newest is not question and (len(newest) > 1 or messages[newest[0]].role == "user"):
+            is_awaited = (
+                len(newest) > 1 or messages[newest[0]].role == "user" or is_unfinished(messages[newest[0]])
+            )
+            if newest is not question and is_awaited:
                 self._pinned += self._groups.pop()
             self._pinned += question
             self._groups.remove(question)
         self.required = reserved + sum(costs[index] for index in self._pinned)
 
     def _continues(self, group: list[int], message: Message) -> bool:
+        if message.provider_data and is_unfinished(message):
+            return is_unfinished(self._messages[group[-1]])
         is_observation = message.role == "user" and message.origin is not None
         return message.role == "tool" or (is_observation and self._messages[group[0]].role == "assistant")
 

@@ -70,10 +70,8 @@ class Provider(RecordsOwnAttempts, ABC):
         if not request.messages:
             raise RequestError("The request has no messages.")
         if not request.model or self.params:
-            # Unlike `dataclasses.replace`, this does not check and copy the other fields again.
-            given, request = request, object.__new__(type(request))
-            vars(request).update(
-                vars(given), model=given.model or self.model, params={**self.params, **given.params}
+            request = _with_fields(
+                request, model=request.model or self.model, params={**self.params, **request.params}
             )
         if not request.model:
             raise RequestError(f"No model is named. Pass model= to {type(self).__name__} or to the agent.")
@@ -84,16 +82,19 @@ class Provider(RecordsOwnAttempts, ABC):
 
     async def _obtain(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
         """Ask, and ask again without each optional feature that the server refuses."""
-        try:
-            return await self._attempt_and_record(request, target, writer)
-        except RequestError as error:
-            if (feature := self._refused_feature(error, request, target)) is None:
-                raise
-            should_remember = is_lasting(feature, error)
-            logger.info("Asking %r again without the %s. %s", request.model, feature, error)
-        reply = await self._obtain(request, target.without(feature), writer)
-        if should_remember:  # Only now is it certain that the feature was the cause.
-            self._learned[request.model] = self._target_for(request).without(feature)
+        causes: dict[str, Feature | None] = {}  # By the error. If one repeats, the first guess was wrong.
+        while True:  # Each round leaves out one more of the few features.
+            try:
+                reply = await self._attempt_and_record(request, target, writer)
+                break
+            except RequestError as error:
+                if (feature := self._refused_feature(error, request, target)) is None:
+                    raise
+                logger.info("Asking %r again without the %s. %s", request.model, feature, error)
+                causes[str(error)] = feature if is_lasting(feature, error) else None
+                target = target.without(feature)
+        for cause in filter(None, causes.values()):
+            self._learned[request.model] = self._target_for(request).without(cause)
         return reply
 
     def _refused_feature(self, error: RequestError, request: Request, target: Target) -> Feature | None:
@@ -155,3 +156,10 @@ class Provider(RecordsOwnAttempts, ABC):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def _with_fields(request: Request, **fields: object) -> Request:
+    """Like `dataclasses.replace`, which would check and copy all the other fields again on every call."""
+    changed = object.__new__(type(request))
+    vars(changed).update(vars(request), **fields)
+    return changed

@@ -45,9 +45,10 @@ class SinkWriter:
             message = replace(message, text=message.text[:end], tool_calls=(), provider_data=None)
             reply = replace(reply, message=message, finish="stop")
         if self._sink is not None:
-            rest = message.text[sum(map(len, self._sent)) :]
-            whole, streamed = message.reasoning or "", "".join(self._reasoning)
-            reasoning = whole.removeprefix(streamed) if whole.startswith(streamed) else ""
+            rest, reasoning = (
+                _unsent(message.text, self._sent),
+                _unsent(message.reasoning or "", self._reasoning),
+            )
             if rest or reasoning:
                 await self._sink(Delta(rest, reasoning=reasoning))
         return reply
@@ -68,3 +69,9 @@ class SinkWriter:
 
     def _first_stop(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.stops if stop in text), default=None)
+
+
+def _unsent(whole: str, pieces: list[str]) -> str:
+    """If a server's final text differs from what it streamed, no part of it is sent again."""
+    sent = "".join(pieces)
+    return whole.removeprefix(sent) if whole.startswith(sent) else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from agency._metering.prices import Prices
 from agency.client import Request
@@ -53,7 +53,7 @@ class Gemini(Hosted):
             default="https://generativelanguage.googleapis.com",
             domains=["generativelanguage.googleapis.com"],
         )
-        if not _VERSIONED.search(location.url):
+        if not _VERSIONED.search(urlsplit(location.url).path):
             location.url += "/v1beta"
         super().__init__(
             location,

@@ -14,6 +14,7 @@ from agency._util.loops import background_loop
 from agency.client import Reply, Request
 from agency.errors import AgencyError, IncompleteReplyError, RequestError
 from agency.providers._base import DEFAULT_TIMEOUT
+from agency.providers._http.headers import hide_secrets
 from agency.providers._http.hosted import Hosted
 from agency.providers._http.keys import ApiKey, Endpoint, Key, key_from
 from agency.providers._local.hub import import_hub
@@ -104,7 +105,8 @@ class HuggingFace(Hosted):
         try:
             return await asyncio.wrap_future(future)
         except AgencyError as error:
-            session.redact(error, key)
+            hide_secrets(error, {"token": key.reveal()})
+            hide_secrets(error, self._headers.values)
             raise
 
     async def _generate(

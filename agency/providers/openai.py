@@ -104,6 +104,9 @@ class Compatible(OpenAI):
         self._KEY_VARIABLES = (HOSTS[service].key_variable,)
         super().__init__(**arguments)
 
+    def __repr__(self) -> str:
+        return f"{self.service}(endpoint={self.endpoint!r}, model={self.model!r})"
+
     def _locate(self, base_url: str | None, sdk_client: Any) -> tuple[Endpoint, Target]:
         host = HOSTS[self.service]
         location = Endpoint(

@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from agency import Citation
 from agency.testing import Fault
 
-from support.helpers import free_port, run_python
+from support.helpers import free_port, run_python, said
+from support.replies import IMAGE
 from support.terminal import terminal
 
 
@@ -110,3 +112,31 @@ def test_ctrl_c_stops_the_reply_and_an_error_does_not_end_the_chat(server, tmp_p
         chat.type("\x04")
         assert chat.process.wait(30) == 0
     assert sent(server.requests[-1]) == ["one", "Fine", "four"]
+
+
+def test_effort_search_and_attachments_are_sent_and_sources_are_listed(server, chat, tmp_path):
+    (tmp_path / "a.png").write_bytes(IMAGE.data)
+    (tmp_path / "b.PDF").write_bytes(b"%PDF-1.7")
+    sources = [Citation("https://a.test", "A\x1b[2J\npage"), Citation("https://a.test"), Citation(title="B")]
+    server.add(said("So.", citations=sources))
+    result = chat("What?", "--effort", "low", "--search", "--attach", "a.png", "--attach", "b.PDF")
+    assert (result.stdout, result.stderr) == ("So.\n\nSources:\n[1] A[2J page https://a.test\n[2] B\n", "")
+    body = server.requests[0].body
+    assert (body["reasoning_effort"], body["web_search_options"]) == ("low", {})
+    assert [part["type"] for part in sent(server.requests[0])[0]] == ["text", "image_url", "file"]
+
+
+@pytest.mark.parametrize("content", [None, b"", b"<html>"])
+def test_a_file_that_cannot_be_attached_is_named_before_any_call(server, chat, tmp_path, content):
+    if content is not None:
+        (tmp_path / "bad.png").write_bytes(content)
+    result = chat("Hi", "--attach", "bad.png")
+    assert (result.returncode, result.stderr.count("\n"), server.requests) == (1, 1, [])
+    assert "bad.png" in result.stderr
+
+
+def test_an_image_that_the_model_made_is_written_to_a_file(server, chat, tmp_path):
+    server.add(said(attachments=[IMAGE]))
+    result = chat("Draw", env={"TMPDIR": str(tmp_path)})
+    [file] = tmp_path.glob("agency-*.png")
+    assert (file.read_bytes(), str(file) in result.stderr) == (IMAGE.data, True)

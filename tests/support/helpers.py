@@ -162,3 +162,8 @@ def spawned(code, *arguments):
 def run_code(code, *arguments, **options):
     """Run a program in a fresh interpreter, where any warning shows on standard error."""
     return run_python("-X", "dev", "-c", textwrap.dedent(code), *arguments, **options)
+
+
+def asking(client, text="Hi", **options):
+    """An agent on a client, that has been greeted."""
+    return Agent("a", client=client, messages=[Message("user", text)], **options)

@@ -6,9 +6,10 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import pytest
+from aiohttp import web
 
 
 def find_server(name):
@@ -51,3 +52,15 @@ def redis_at(port):
     command = [find_server("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with running([*command, "--requirepass", "hunter2"], port) as process:
         yield f"redis://:hunter2@127.0.0.1:{port}/0", process
+
+
+@asynccontextmanager
+async def serving(answer, ssl_context=None):
+    """Answer HTTP requests on loopback with an aiohttp handler, and yield the port."""
+    runner = web.ServerRunner(web.Server(answer, access_log=None))
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

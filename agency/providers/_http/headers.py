@@ -5,12 +5,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from agency.providers._http.keys import Key
+from agency.errors import AgencyError
 
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SET_BY_HTTP = ("content-length", "transfer-encoding")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|password")
-_KEY_HEADERS = ("authorization", "x-api-key")
+_SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
 class UserHeaders:
@@ -18,7 +19,7 @@ class UserHeaders:
 
     Attributes:
         values: The headers, with their names in lower case.
-        secrets: What to hide if a server repeats it.
+        have_key: Whether one of them carries the key.
     """
 
     def __init__(self, headers: Mapping[str, str] | None) -> None:
@@ -31,11 +32,15 @@ class UserHeaders:
             if not (isinstance(value, str) and value.strip().isascii() and value.strip().isprintable()):
                 raise ValueError(f"The header {name!r} must be one line of ASCII text.")
             self.values[name.lower()] = value.strip()
-        self.secrets = [
-            Key(value.removeprefix("Bearer "))
-            for name, value in self.values.items()
-            if _SECRET_NAME.search(name)
-        ]
+        self.have_key = any(name in self.values for name in _KEY_HEADERS)
+
+
+def hide_secrets(error: AgencyError, headers: Mapping[str, str]) -> None:
+    """Hide what a request's headers held, if the server repeated it. A very short key could match prose."""
+    for name, value in headers.items():
+        secret = _SCHEME.sub("", value)
+        if _SECRET_NAME.search(name) and len(secret) >= 6:
+            error.args = (str(error).replace(secret, "***"),)
 
 
 def sdk_headers(

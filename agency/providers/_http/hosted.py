@@ -93,24 +93,23 @@ class Hosted(Provider):
         from agency.providers._http.senders import ClientSender, DirectSender
         from agency.providers._http.session import Session
 
-        given, secrets = self._headers.values, self._headers.secrets
+        given, idle_timeout = self._headers.values, self._idle_timeout
         if self._sdk_client is not None:
-            through_client = ClientSender(
-                self._sdk, self._sdk_client, self.endpoint, given, self._idle_timeout
-            )
             return Session(
-                through_client, key_from(getattr(self._sdk_client, "api_key", None)) or NO_KEY, secrets
+                ClientSender(self._sdk, self._sdk_client, self.endpoint, given, idle_timeout), NO_KEY
             )
         key = self._key()
-        direct = DirectSender(
-            self._sdk, lambda http: self._vendor_headers(http) | given, self._key_headers, self._idle_timeout
+        is_keyless = key is NO_KEY and self._headers.have_key
+        key_headers = (lambda _: {}) if is_keyless else self._key_headers
+        sender = DirectSender(
+            self._sdk, lambda http: self._vendor_headers(http) | given, key_headers, idle_timeout
         )
-        return Session(direct, key, secrets)
+        return Session(sender, key)
 
     def _key(self) -> Key | KeyFunction:
         """Return the key that was passed, else the environment's if the endpoint may have it."""
         key = self._given_key or (self._ambient_key() if self._location.trusted else None)
-        if key is None and self._location.is_vendor:
+        if key is None and self._location.is_vendor and not self._headers.have_key:
             raise AuthError(f"{self.endpoint} needs a key. Set {self._KEY_VARIABLES[0]}, or pass api_key=.")
         return key or NO_KEY
 

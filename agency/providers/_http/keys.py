@@ -24,11 +24,6 @@ class Key:
             raise AuthError("The API key holds a line break or a character outside ASCII. Copy it again.")
         return self._value
 
-    def hide_in(self, error: AgencyError) -> None:
-        """Hide the key if a server repeated it. A very short one is a placeholder that could match prose."""
-        if len(self._value) >= 6:
-            error.args = (str(error).replace(self._value, "***"),)
-
 
 # The SDKs look for credentials of their own when given none, so a server that needs no key gets this.
 NO_KEY = Key("none")

@@ -1,7 +1,7 @@
 """The two ways to send a request: straight to an SDK's transport, or through a user's own SDK client."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import httpx2
 import pydantic_core
 
-from agency.errors import AgencyError, AuthError
+from agency.errors import AgencyError, AuthError, RequestError
 from agency.providers._http.keys import Key
 
 _STREAM_IDLE_TIMEOUT = 300.0
@@ -100,17 +100,19 @@ class ClientSender:
         idle_timeout: float | None,
     ) -> None:
         self._sdk = sdk
-        # Bedrock's own stream format becomes server-sent events only on its way to a middleware.
-        self._client = client.with_middleware(_unchanged) if hasattr(client, "with_middleware") else client
+        self._client = client
         self._endpoint = endpoint
         self._headers = dict(headers)
         self._idle_timeout = idle_timeout
 
     async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
-        timeout = _timeout(self._idle_timeout, stream=stream)
+        client, timeout = self._client, _timeout(self._idle_timeout, stream=stream)
+        # Bedrock's own stream format becomes server-sent events only on its way to a middleware.
+        if stream and hasattr(client, "with_middleware"):
+            client = client.with_middleware(_unchanged)
         try:
             # The cloud clients move the model into the URL only for a relative path and a dict.
-            response: httpx2.Response = await self._client.post(
+            response: httpx2.Response = await client.post(
                 url.removeprefix(self._endpoint),
                 body=pydantic_core.from_json(content),
                 cast_to=httpx2.Response,
@@ -124,18 +126,52 @@ class ClientSender:
             )
         except self._sdk.APIStatusError as error:
             response = error.response
-        except self._sdk.APIConnectionError as error:
-            raise (
-                error.__cause__ if isinstance(error.__cause__, httpx2.HTTPError) else OSError(error)
-            ) from None
-        except AgencyError:
-            raise
-        except Exception as error:  # Each cloud's library has its own errors for missing credentials.
-            raise AuthError(f"The sdk_client could not make the request: {error!r}") from error
+            # The openai SDK swaps in a request with no key, and the key is needed to hide it in the error.
+            if isinstance(error.__context__, httpx2.HTTPStatusError):
+                response.request = error.__context__.request
+        except Exception as error:
+            raise self._translated(error) from None
+        response.stream = _TranslatedStream(response.stream, self._translated)
         return response
 
     async def aclose(self) -> None:
         """The client is the user's to close."""
+
+    def _translated(self, error: Exception) -> BaseException:
+        """Return what `Session` would have met on the bare transport, or one of our errors."""
+        is_broken = isinstance(error, self._sdk.APIConnectionError)
+        cause = (error.__cause__ or error) if is_broken else error
+        if isinstance(cause, AgencyError | httpx2.HTTPError):
+            return cause
+        if isinstance(cause, RuntimeError) and "closed" in str(cause):
+            return RequestError(f"The sdk_client is closed, or belongs to another event loop. {cause}")
+        if is_broken:
+            return (
+                httpx2.ReadTimeout("")
+                if isinstance(error, self._sdk.APITimeoutError)
+                else httpx2.ReadError("")
+            )
+        # Each cloud's library has its own errors for missing credentials.
+        return AuthError(f"The sdk_client could not make the request: {error!r}")
+
+
+class _TranslatedStream(httpx2.AsyncByteStream):
+    """A body that an SDK's middleware reads, and whose failures it has made into the SDK's own errors."""
+
+    def __init__(self, stream: Any, translate: Callable[[Exception], BaseException]) -> None:
+        self._stream = stream
+        self._translate = translate
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._stream:
+                yield chunk
+        except Exception as error:
+            translated = self._translate(error)
+            raise translated if isinstance(translated, httpx2.HTTPError) else httpx2.ReadError("") from None
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 async def _unchanged(request: Any, call_next: Any) -> Any:

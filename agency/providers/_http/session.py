@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import httpx2
@@ -12,11 +13,14 @@ import pydantic_core
 
 from agency.client import Reply
 from agency.errors import AgencyError, IncompleteReplyError, RequestError, TransientError
+from agency.providers._http.headers import hide_secrets
 from agency.providers._http.keys import Key, KeyFunction
 from agency.providers._http.senders import Sender, max_connections
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire.failures import failure
 from agency.providers._wire.reader import BaseReader
+
+T = TypeVar("T")
 
 _DRAIN_TIMEOUT = 0.5
 _LARGEST_BODY = 64 * 2**20
@@ -32,16 +36,14 @@ class Session:
     Args:
         sender: Sends each request.
         key: The key, or what gives it.
-        secrets: What else to hide if a server repeats it.
 
     Attributes:
         connection_slots: Calls wait here for a connection, before their time limits start.
     """
 
-    def __init__(self, sender: Sender, key: Key | KeyFunction, secrets: Sequence[Key]) -> None:
+    def __init__(self, sender: Sender, key: Key | KeyFunction) -> None:
         self._sender = sender
         self._key = key
-        self._secrets = secrets
         self.connection_slots = asyncio.Semaphore(max_connections())
 
     async def __aenter__(self) -> Self:
@@ -50,48 +52,40 @@ class Session:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._sender.aclose()
 
-    async def exchange(self, url: str, content: bytes, reader: BaseReader, writer: SinkWriter) -> Reply:
-        """Send a body, and read the reply, whether or not the server streams it."""
-        key = await self.key()
-        try:
-            response = await self._send(url, content, key, stream=reader.request.sink is not None)
-            try:
-                return await _read_reply(url, response, reader, writer)
-            finally:
-                await response.aclose()
-        except AgencyError as error:
-            self.redact(error, key)
-            raise
-
-    async def post(self, url: str, content: bytes) -> Any:
-        """Send a body, and return the JSON that comes back."""
-        key = await self.key()
-        try:
-            async with aclosing(await self._send(url, content, key, stream=False)) as response:
-                return await _read_json(url, response, _LARGEST_STREAM)
-        except AgencyError as error:
-            self.redact(error, key)
-            raise
-
     async def key(self) -> Key:
         return self._key if isinstance(self._key, Key) else await self._key.ask()
 
-    def redact(self, error: AgencyError, key: Key) -> None:
-        for secret in (key, *self._secrets):
-            secret.hide_in(error)
+    async def exchange(self, url: str, content: bytes, reader: BaseReader, writer: SinkWriter) -> Reply:
+        """Send a body, and read the reply, whether or not the server streams it."""
+        response = await self._send(url, content, stream=reader.request.sink is not None)
+        return await _finish(response, partial(_read_reply, url, response, reader, writer))
 
-    async def _send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
+    async def post(self, url: str, content: bytes) -> Any:
+        """Send a body, and return the JSON that comes back."""
+        response = await self._send(url, content, stream=False)
+        return await _finish(response, partial(_read_json, url, response, _LARGEST_STREAM))
+
+    async def _send(self, url: str, content: bytes, *, stream: bool) -> httpx2.Response:
         try:
-            response = await self._sender.send(url, content, key, stream=stream)
+            return await self._sender.send(url, content, await self.key(), stream=stream)
         except _BROKEN as error:
             raise connection_failure(url, error) from None
+
+
+async def _finish(response: httpx2.Response, read: Callable[[], Awaitable[T]]) -> T:
+    """Read a response, or raise the error that it holds. Either way it is closed."""
+    try:
         if 200 <= response.status_code < 300:
-            return response
+            return await read()
         body = b""
-        async with aclosing(response):
-            with suppress(*_BROKEN):  # The status alone says enough.
-                body = await _read_up_to(response, _LARGEST_ERROR)
+        with suppress(*_BROKEN):  # The status alone says enough.
+            body = await _read_up_to(response, _LARGEST_ERROR)
         raise status_failure(response, body)
+    except AgencyError as error:
+        hide_secrets(error, response.request.headers)
+        raise
+    finally:
+        await response.aclose()
 
 
 async def _read_reply(url: str, response: httpx2.Response, reader: BaseReader, writer: SinkWriter) -> Reply:

@@ -6,11 +6,12 @@ from typing import Literal
 from agency.client import Delta
 
 _OPEN, _CLOSE = "<think>", "</think>"
+_THINKING = re.compile(r"\s*<think>[\w\r\n]")
 _CLOSING_LINE = re.compile(r"^</think>[ \t\r]*$", re.MULTILINE)
 
 
 class Content:
-    """A reply's text and reasoning. Plain and streamed replies both go through it, so they read the same.
+    """A reply's text and reasoning. Plain and streamed replies both go through it.
 
     Args:
         think_tags: Takes a `<think>` block at the start of the text as reasoning.
@@ -38,7 +39,7 @@ class Content:
             if text:
                 self._block = None
         if text:
-            if self._text_breaks:
+            if self._text_breaks and not text.isspace():
                 if self._last_part_only:
                     self._text.clear()
                 text, self._text_breaks = _break_after(self._text) + text, False
@@ -51,8 +52,10 @@ class Content:
         return Delta(text) if text else None
 
     def break_text(self) -> None:
-        """Put a blank line before any further text."""
+        """Put a blank line before any further text, which may open with a think block of its own."""
         self._text_breaks = True
+        if self._think_tags and (self._block is None or self._block.place == "after"):
+            self._block, self._reasoning_breaks = _ThinkBlock(), True
 
     def break_reasoning(self) -> None:
         """Put a blank line before any further reasoning."""
@@ -60,9 +63,12 @@ class Content:
 
     def result(self, *, is_whole: bool, is_streamed: bool) -> tuple[str, str]:
         """Return the text and the reasoning. `is_whole` says that the model itself ended the text."""
-        text, reasoning = "".join(self._text), "".join(self._reasoning)
-        if self._block is not None:
-            return self._block.result(reasoning, is_whole=is_whole)
+        reasoning = "".join(self._reasoning)
+        if (block := self._block) is not None:
+            rest, reasoning = block.result(reasoning, is_whole=is_whole)
+            self._block = None
+            self.add(rest)
+        text = "".join(self._text)
         if self._think_tags and _CLOSE in text and not (reasoning or is_streamed):
             return _split_at_closing_line(text)
         return text, reasoning
@@ -73,17 +79,21 @@ def _break_after(pieces: list[str]) -> str:
 
 
 def _split_at_closing_line(text: str) -> tuple[str, str]:
-    """Some chat templates write the opening tag into the prompt, so the reply has only the closing one."""
+    """Some chat templates write the opening tag into the prompt, so the reply has only the closing one.
+
+    A stream cannot be read so: its text has been sent before the tag comes.
+    """
     before, *after = _CLOSING_LINE.split(text, maxsplit=1)
-    is_quoted = _OPEN in before or before.count("```") % 2
-    return (after[0].lstrip(), before.strip()) if after and not is_quoted else (text, "")
+    answer, thought = "".join(after).lstrip(), before.strip()
+    is_quoted = _OPEN in thought or thought.count("```") % 2 or thought.endswith(":")
+    return (answer, thought) if answer and not is_quoted else (text, "")
 
 
 class _ThinkBlock:
     """Reads the start of a text, up to where the answer begins. A tag may be split between pieces."""
 
     def __init__(self) -> None:
-        self._place: Literal["before", "inside", "after"] = "before"
+        self.place: Literal["before", "inside", "after"] = "before"
         self._pieces: list[str] = []
         self._held = ""
         self._thought_size = 0
@@ -92,23 +102,23 @@ class _ThinkBlock:
         """Return the answer and the thinking that are now certain."""
         self._pieces.append(piece)
         self._held += piece
-        if self._place == "before":
+        if self.place == "before":
             start = self._held.lstrip()
             if not start.startswith(_OPEN):
                 return ("" if _OPEN.startswith(start) else self._held), ""
-            self._place, self._held = "inside", start.removeprefix(_OPEN)
-        thought = self._take_thought() if self._place == "inside" else ""
-        return (self._held.lstrip() if self._place == "after" else ""), thought
+            self.place, self._held = "inside", start.removeprefix(_OPEN)
+        thought = self._take_thought() if self.place == "inside" else ""
+        return (self._held.lstrip() if self.place == "after" else ""), thought
 
     def result(self, reasoning: str, *, is_whole: bool) -> tuple[str, str]:
         """Return the text and the reasoning of a reply that ended before any answer was certain."""
-        if self._place == "before":
+        if self.place == "before":
             return self._held, reasoning
-        if self._place == "after":
+        if self.place == "after":
             return "", reasoning
         written = "".join(self._pieces)
-        if is_whole and not written.lstrip().startswith((f"{_OPEN}\n", f"{_OPEN}\r")):
-            # A block that is never closed, and runs on from its tag, is an answer about the tag.
+        if is_whole and not _THINKING.match(written):
+            # Such as "<think> is a tag", which is never closed.
             return written, reasoning[: len(reasoning) - self._thought_size]
         return "", reasoning + self._held.rstrip()
 
@@ -116,7 +126,7 @@ class _ThinkBlock:
         held = self._held if self._thought_size else self._held.lstrip()
         thought, closing, rest = held.partition(_CLOSE)
         if closing:
-            thought, self._held, self._place = thought.rstrip(), rest, "after"
+            thought, self._held, self.place = thought.rstrip(), rest, "after"
         else:
             start, mark, tail = held.rpartition("<")
             thought = (start if mark and _CLOSE.startswith(mark + tail) else held).rstrip()

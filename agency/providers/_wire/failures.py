@@ -37,11 +37,13 @@ def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] 
     fields, headers = _error_fields(body), headers or {}
     metadata = _object(fields.get("metadata"))
     message, code = _message(fields, metadata, body), _code(fields)
+    words, should_retry = message.lower(), headers.get("x-should-retry")
+    if isinstance(fields.get("param"), str) and fields["param"] not in message:
+        message += f" (at '{_shown(fields['param'])}')"
     for name in ("status_code", "code"):
         if status is None and isinstance(fields.get(name), int) and 400 <= fields[name] < 600:
             status = fields[name]
     said = f"The server said (HTTP {status}): {message}" if status else f"The server said: {message}"
-    words, should_retry = message.lower(), headers.get("x-should-retry")
 
     if _SLIP_CODE.search(code):
         slip = TransientError(f"The model wrote an unusable reply. {said}")
@@ -49,9 +51,11 @@ def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] 
         return slip
     if status == 402 or _BILLING_CODE.search(code) or _BILLING_TEXT.search(words):
         return BillingError(f"The account cannot pay; check its balance and spending limits. {said}")
-    if status == 403 and (metadata.keys() & {"reasons", "flagged_input"} or "moderation" in words):
+    if status == 403 and (metadata.keys() & {"reasons", "flagged_input"} or "requires moderation" in words):
         return RequestError(f"The request was refused for its content. {said}")
-    is_denied = status in (401, 403) or _AUTH_CODE.search(code) or _AUTH_TEXT.search(words)
+    is_denied = (
+        status in (401, 403) or _AUTH_CODE.search(code) or (status == 400 and _AUTH_TEXT.search(words))
+    )
     if is_denied and should_retry != "true":
         return AuthError(f"Access was refused; check the API key. {said}")
     if status == 413 or _OVERFLOW.search(f"{code} {words}"):
@@ -80,10 +84,8 @@ def _is_transient(status: int | None, code: str, should_retry: str | None) -> bo
 
 
 def _message(fields: dict[str, Any], metadata: dict[str, Any], body: Any) -> str:
-    """Return what the server said, with the field at fault, and what a router's upstream said."""
+    """Return what the server said, and what a router's upstream said."""
     message = _shown(fields.get("message") or fields.get("detail") or body or "no explanation")
-    if isinstance(fields.get("param"), str) and fields["param"] not in message:
-        message += f" (at '{_shown(fields['param'])}')"
     if metadata.get("raw"):
         message += (
             f" {_shown(metadata.get('provider_name') or 'Its upstream')} said: {_shown(metadata['raw'])}"

@@ -87,13 +87,10 @@ class BaseReader(ABC):
         wants_value = self.request.output_schema is not None and self.request.sink is None
         return Content(think_tags=self.target.quirks.think_tags, last_part_only=wants_value)
 
-    def text_and_reasoning(self, *, has_calls: bool = False) -> tuple[str, str]:
-        is_whole = self.finish == "stop" and not (has_calls or self.request.stop)
-        return self.content.result(is_whole=is_whole, is_streamed=self.request.sink is not None)
-
     def assembled(self, calls: Sequence[ToolCall] = (), provider_data: Json | None = None) -> Message:
         """Return the message of the content, the citations, the images and these calls."""
-        text, reasoning = self.text_and_reasoning(has_calls=bool(calls))
+        is_whole = self.finish == "stop" and not calls
+        text, reasoning = self.content.result(is_whole=is_whole, is_streamed=self.request.sink is not None)
         return Message(
             "assistant",
             text,
@@ -143,6 +140,17 @@ def object_in(fields: Json, name: str) -> Json:
     """Return an optional object. A reply that was paid for is not lost because its usage is odd."""
     value = fields.get(name)
     return value if isinstance(value, dict) else {}
+
+
+def objects_in(fields: Json, name: str) -> list[Json]:
+    """Like `object_in`, for an optional list of objects."""
+    values = fields.get(name)
+    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
+
+
+def text_in(fields: Json, *names: str) -> str:
+    """Return the first of these optional fields that holds a text."""
+    return next((fields[name] for name in names if fields.get(name) and isinstance(fields[name], str)), "")
 
 
 def reported_cost(usage: Json) -> float | None:

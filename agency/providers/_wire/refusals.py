@@ -7,15 +7,18 @@ from agency.providers._wire.target import Feature
 
 _COMPLAINTS: dict[Feature, re.Pattern[str]] = {
     "schema": re.compile(
-        r"response.?(format|mime|schema)|json.?(schema|mode)|(text|output_config)\.format|output_config"
-        r"|output.format|structured.output"
+        r"response.?(format|mime|schema)|json.?(schema|mode)|text\.format|output_config(?!\.effort)"
+        r"|output.format|structured.output|schema is too|compiled grammar"
     ),
     "stop": re.compile(r"\bstop\b|stop.?sequence"),
     "effort_none": re.compile(r"effort|thinking|reasoning (is mandatory|cannot be disabled)"),
     "include": re.compile(r"encrypted.content|'include'"),
     "container": re.compile(r"container"),
 }
-_ABOUT_ONE_VALUE = re.compile(r"invalid (json )?schema|format\.schema|too (complex|many|large|long)")
+_ABOUT_ONE_REQUEST = re.compile(
+    r"invalid (json )?schema|format\.schema|schema (contains|conversion)|must contain"
+    r"|too (complex|many|large|long)|function.calling|tool.(calling|use)"
+)
 
 
 def named_features(error: RequestError) -> list[Feature]:
@@ -25,5 +28,5 @@ def named_features(error: RequestError) -> list[Feature]:
 
 
 def is_lasting(feature: Feature, error: RequestError) -> bool:
-    """Whether the server will refuse the feature in any request. One schema or container says nothing."""
-    return feature != "container" and not _ABOUT_ONE_VALUE.search(str(error).lower())
+    """Whether the server will refuse the feature in any request, and not only this value of it."""
+    return feature != "container" and not _ABOUT_ONE_REQUEST.search(str(error).lower())

@@ -105,7 +105,7 @@ def with_defs(schema: Mapping[str, Any]) -> Json:
 
 def _isolate_reference(node: Json) -> None:
     """Vendors allow nothing beside a reference."""
-    if "$ref" in node and len(node) > 1:
+    if "$ref" in node and len(node) > 1 and "anyOf" not in node:
         node["anyOf"] = [{"$ref": node.pop("$ref")}]
 
 
@@ -118,8 +118,12 @@ def _is_open(node: Mapping[str, Any]) -> bool:
         return True
     if "array" in kinds and not isinstance(node.get("items"), dict):
         return True
+    if not all(
+        isinstance(inner, dict) for inner in node.get("properties", {}).values()
+    ):  # `true` is a schema.
+        return True
     if "$ref" in node:
-        return not _KNOWN_REFERENCE.fullmatch(node["$ref"])
+        return "anyOf" in node or not _KNOWN_REFERENCE.fullmatch(node["$ref"])
     return not node.keys() & {"type", "anyOf", "oneOf", "allOf", "enum", "const"}
 
 

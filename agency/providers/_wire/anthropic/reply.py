@@ -14,7 +14,7 @@ from agency.providers._wire.anthropic.request import as_sent
 from agency.providers._wire.common import Json, arguments_object
 from agency.providers._wire.failures import failure
 from agency.providers._wire.history import is_blank
-from agency.providers._wire.reader import BaseReader, object_in
+from agency.providers._wire.reader import BaseReader, object_in, objects_in, text_in
 from agency.providers._wire.schemas import anthropic_schema
 from agency.providers._wire.target import Target
 
@@ -35,7 +35,8 @@ class Reader(BaseReader):
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._counts: Json = {}
-        self._container: str | None = None
+        # An empty id says that the earlier container is gone, so that later requests do not ask for it.
+        self._container: str | None = "" if "container" in target.refused else None
 
     def read(self, body: Any) -> None:
         if body.get("error"):
@@ -67,20 +68,24 @@ class Reader(BaseReader):
         blocks = [self._finished(index) for index in self._blocks]
         uses = [block for block in blocks if block["type"] == "tool_use"]
         for block in blocks:
-            for source in block.get("citations") or () if block["type"] == "text" else ():
+            for source in objects_in(block, "citations"):
                 title = source.get("title") or source.get("document_title")
                 self.cite(source.get("url") or source.get("source"), title, source.get("cited_text"))
         message = self.assembled(
             [self.tool_call(n, use.get("id"), use["name"], use["input"]) for n, use in enumerate(uses)]
         )
-        fields = without_unset(container=self._container, unfinished=self.finish == "unfinished")
+        fields = without_unset(unfinished=self.finish == "unfinished")
+        if self._container is not None:
+            fields["container"] = self._container
         is_plain = all(block["type"] in ("text", "tool_use") for block in blocks) and not self.citations
         only_thought = is_blank(message) and all(block["type"] in _THOUGHT_OR_TEXT for block in blocks)
-        if only_thought or (is_plain and not fields):
+        if (only_thought and self.finish != "unfinished") or (is_plain and not fields):
             return message
         for block, call in zip(uses, message.tool_calls, strict=True):
             block.update(id=call.id, input=arguments_object(call.arguments))
-        fields["data"] = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+        fields["data"] = [
+            block for block in blocks if block["type"] != "text" or text_in(block, "text").strip()
+        ]
         sent = as_sent(self.request, self.target, anthropic_schema(self.request, self.target))
         return replay.bind(message, fields, sent, replay.tag(sent, self.target, "anthropic"))
 

@@ -5,7 +5,7 @@ import re
 from agency._metering.usage import thinking_budget
 from agency._util.fields import without_unset
 from agency.client import Request
-from agency.messages import Attachment, Message
+from agency.messages import Attachment, Message, is_unfinished
 from agency.providers._wire import replay
 from agency.providers._wire.common import (
     EMPTY_RESULT,
@@ -42,7 +42,7 @@ def encode(request: Request, target: Target) -> Json:
         model=request.model,
         max_tokens=request.max_tokens or DEFAULT_MAX_TOKENS + thinking_budget(request.params),
         system=system_text(request.messages),
-        messages=_turns(request, originals, tag),
+        messages=_turns(request, originals),
         stop_sequences=stops(request, target),
         stream=request.sink is not None,
     )
@@ -55,9 +55,7 @@ def encode(request: Request, target: Target) -> Json:
     if schema is not None:
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
     if "container" not in target.refused:
-        for message in [message for message in request.messages if message.provider_data]:
-            if container := replay.data_for(message, tag, "container"):
-                body["container"] = container  # The latest one holds the model's files and variables.
+        body |= without_unset(container=_latest_container(request, tag))
     return with_params(body, request.params)
 
 
@@ -69,6 +67,12 @@ def stops(request: Request, target: Target) -> list[str]:
 def as_sent(request: Request, target: Target, schema: Json | None) -> Request:
     """Return the request with its schema in the prompt, unless Anthropic enforces it."""
     return request if target.native and schema else with_schema_prompt(request)
+
+
+def _latest_container(request: Request, tag: Json) -> str | None:
+    """Return the id of the container that holds the model's files and variables."""
+    ids = [replay.data_for(m, tag, "container") for m in request.messages if m.provider_data]
+    return next((each for each in reversed(ids) if each is not None), None)
 
 
 def _tool_fields(request: Request, target: Target) -> Json:
@@ -84,7 +88,7 @@ def _tool_fields(request: Request, target: Target) -> Json:
     return fields
 
 
-def _turns(request: Request, originals: dict[int, list[Json]], tag: Json) -> list[Json]:
+def _turns(request: Request, originals: dict[int, list[Json]]) -> list[Json]:
     """Merge the history into turns that alternate, from a user to a user, with no blank text."""
     ids = _CallIds()
     turns: list[Json] = []
@@ -105,15 +109,15 @@ def _turns(request: Request, originals: dict[int, list[Json]], tag: Json) -> lis
             previous = role
     if not turns or turns[0]["role"] != "user":
         turns.insert(0, {"role": "user", "content": _blocks(OPENING_TURN)})
-    if previous == "assistant" and not _is_paused(request, originals, tag):
+    if previous == "assistant" and not _is_paused(request, originals):
         turns.append({"role": "user", "content": _blocks(CLOSING_TURN)})
     return _without_abandoned_calls(turns) if originals else turns
 
 
-def _is_paused(request: Request, originals: dict[int, list[Json]], tag: Json) -> bool:
+def _is_paused(request: Request, originals: dict[int, list[Json]]) -> bool:
     """Whether the history ends with a turn that the server will go on with, if it is sent as it is."""
     last = max(place for place, message in enumerate(request.messages) if message.role != "system")
-    return last in originals and bool(replay.data_for(request.messages[last], tag, "unfinished"))
+    return last in originals and is_unfinished(request.messages[last])
 
 
 def _without_abandoned_calls(turns: list[Json]) -> list[Json]:

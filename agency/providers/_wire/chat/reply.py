@@ -12,7 +12,7 @@ from agency.messages import Message
 from agency.providers._wire import replay
 from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
-from agency.providers._wire.reader import BaseReader, object_in, reported_cost
+from agency.providers._wire.reader import BaseReader, object_in, objects_in, reported_cost, text_in
 from agency.providers._wire.target import Target
 
 _FINISHES: dict[str, Finish] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
@@ -136,11 +136,11 @@ class Reader(BaseReader):
             self.finish = "refusal"
         if part.get("extra_content"):
             self._opaque["extra_content"] = part["extra_content"]
-        for annotation in part.get("annotations") or ():
+        for annotation in objects_in(part, "annotations"):
             source = object_in(annotation, "url_citation")
             self.cite(source.get("url"), source.get("title"), source.get("content"))
-        for image in part.get("images") or ():
-            self.attach_url(object_in(image, "image_url").get("url", ""))
+        for image in objects_in(part, "images"):
+            self.attach_url(text_in(object_in(image, "image_url"), "url"))
         return self.content.add(text, reasoning)
 
     def _take_reasoning(self, part: Json, *, is_fragment: bool) -> str:
@@ -156,15 +156,16 @@ class Reader(BaseReader):
         # OpenRouter's details repeat the plain field, if there is one.
         details: list[Json] = self._opaque.setdefault("reasoning_details", [])
         is_repeated = self._reasoning_field == "reasoning" or bool(reasoning)
-        for detail in part["reasoning_details"]:
-            text = detail.get("text") or detail.get("summary") or ""
-            if is_fragment and details and _continues(details[-1], detail):
+        for detail in objects_in(part, "reasoning_details"):
+            is_continued = is_fragment and bool(details) and _continues(details[-1], detail)
+            had_text = is_continued and bool(text_in(details[-1], "text", "summary"))
+            if is_continued:
                 _merge(details[-1], detail)
             else:
-                if any(earlier.get("text") or earlier.get("summary") for earlier in details):
-                    text = f"\n\n{text}" if text else ""
                 details.append(dict(detail))
-            reasoning += "" if is_repeated else text
+            if not is_repeated and (text := text_in(detail, "text", "summary")):
+                is_another = not had_text and any(text_in(other, "text", "summary") for other in details[:-1])
+                reasoning += f"\n\n{text}" if is_another else text
         return reasoning
 
     def _take_finish(self, choice: Json) -> None:
@@ -221,7 +222,8 @@ def _continues(detail: Json, fragment: Json) -> bool:
 
 def _merge(detail: Json, fragment: Json) -> None:
     for name, value in fragment.items():
-        if name in _FRAGMENTED_FIELDS and value:
-            detail[name] = (detail.get(name) or "") + value
+        if name in _FRAGMENTED_FIELDS and value and isinstance(value, str):
+            is_repeated = name == "signature" and detail.get(name) == value
+            detail[name] = value if is_repeated else text_in(detail, name) + value
         elif detail.get(name) is None:
             detail[name] = value

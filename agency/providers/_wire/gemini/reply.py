@@ -13,11 +13,12 @@ from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
 from agency.providers._wire.gemini.request import function_name, is_before_gemini_3
 from agency.providers._wire.history import is_blank
-from agency.providers._wire.reader import BaseReader, object_in
+from agency.providers._wire.reader import BaseReader, object_in, objects_in, text_in
 from agency.providers._wire.target import Target
 
 # Any other reason, such as SAFETY or RECITATION, is a refusal.
 _FINISHES: dict[str, Finish] = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"}
+_UNSPECIFIED = "FINISH_REASON_UNSPECIFIED"
 _SLIPS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
 
 
@@ -36,7 +37,7 @@ class Reader(BaseReader):
             self._end("STOP" if self._parts else "OTHER", None)
 
     def feed(self, event: Any) -> Delta | None:
-        if "error" in event:
+        if event.get("error"):
             raise failure(event)
         self.model = event.get("modelVersion") or self.model
         if "usageMetadata" in event:  # Each event has the totals so far.
@@ -73,11 +74,15 @@ class Reader(BaseReader):
         if "groundingMetadata" in candidate:
             grounding = object_in(candidate, "groundingMetadata")
             self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
-            for chunk in grounding.get("groundingChunks") or ():
-                source = chunk.get("web") or chunk.get("retrievedContext") or chunk.get("maps") or {}
+            for chunk in objects_in(grounding, "groundingChunks"):
+                source = (
+                    object_in(chunk, "web")
+                    or object_in(chunk, "retrievedContext")
+                    or object_in(chunk, "maps")
+                )
                 self.cite(source.get("uri"), source.get("title"), source.get("text"))
             self._take_usage()
-        if candidate.get("finishReason"):
+        if (candidate.get("finishReason") or _UNSPECIFIED) != _UNSPECIFIED:
             self._end(candidate["finishReason"], candidate.get("finishMessage"))
         return delta
 
@@ -89,7 +94,8 @@ class Reader(BaseReader):
         if "inlineData" in part:
             if part.get("thought"):  # A draft of the image.
                 return None
-            place = self.attach(part["inlineData"]["data"], part["inlineData"].get("mimeType", ""))
+            file = object_in(part, "inlineData")
+            place = self.attach(text_in(file, "data"), text_in(file, "mimeType"))
             if place is not None:
                 part = {name: part[name] for name in part if name != "inlineData"} | {"attachment": place}
         self._parts.append(part)

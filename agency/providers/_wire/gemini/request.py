@@ -51,8 +51,8 @@ def encode(request: Request, target: Target) -> Json:
     if generation:
         body["generationConfig"] = generation
     with_params(body, request.params)
-    if "thinkingConfig" in generation:  # It already holds the user's own.
-        body["generationConfig"]["thinkingConfig"] = generation["thinkingConfig"]
+    if thinking := generation.get("thinkingConfig"):  # It already holds the user's own.
+        body["generationConfig"] = (body["generationConfig"] or {}) | {"thinkingConfig": thinking}
     return body
 
 
@@ -72,7 +72,7 @@ def function_name(name: str) -> str:
 def _thinking(request: Request, target: Target) -> Json | None:
     if (effort := effort_for(request, target)) is None:
         return None
-    given: Json = request.params.get("generationConfig", {}).get("thinkingConfig") or {}
+    given: Json = (request.params.get("generationConfig") or {}).get("thinkingConfig") or {}
     if given.keys() & {"thinkingLevel", "thinkingBudget"}:  # The API refuses the two together.
         return given
     if is_before_gemini_3(request.model):

@@ -10,7 +10,7 @@ from agency.messages import Message
 from agency.providers._wire import replay
 from agency.providers._wire.common import Json
 from agency.providers._wire.failures import failure
-from agency.providers._wire.reader import BaseReader, object_in, reported_cost
+from agency.providers._wire.reader import BaseReader, object_in, objects_in, reported_cost, text_in
 from agency.providers._wire.target import Target
 
 
@@ -92,7 +92,9 @@ class Reader(BaseReader):
             place = self.attach(item["result"], f"image/{item.get('output_format') or 'png'}")
             item = item | {"result": None, "attachment": place}
         elif item["type"] == "code_interpreter_call" and item.get("outputs"):
-            rest = [out for out in item["outputs"] if self.attach_url(out.get("url") or "") is None]
+            rest = [
+                out for out in objects_in(item, "outputs") if self.attach_url(text_in(out, "url")) is None
+            ]
             item = item | {"outputs": rest}
         self._end_item(item)
         return item
@@ -101,7 +103,7 @@ class Reader(BaseReader):
         self.content.add(part.get("text") or part.get("refusal") or "")
         if part.get("refusal") and self.finish == "stop":
             self.finish = "refusal"
-        for source in part.get("annotations") or ():
+        for source in objects_in(part, "annotations"):
             self.cite(source.get("url"), source.get("title") or source.get("filename"))
 
     def _end_item(self, item: Json) -> None:
