@@ -18,6 +18,7 @@ from agency import (
     TransientError,
 )
 from agency.providers import Local
+from agency.tools import WebSearch
 
 from support.helpers import ROOT, ask, provider, run_python
 from support.models import CHAT_MODEL
@@ -108,6 +109,12 @@ async def test_local_runs_a_gguf_file(gguf_file):
     assert "Paris" in reply.message.text
 
 
+@pytest.mark.parametrize("effort", ["none", "low", "medium", "high"])
+async def test_local_takes_every_effort(local, effort):
+    reply = await local.complete(ask(STORY, effort=effort, max_tokens=2))
+    assert reply.usage.output_tokens == 2
+
+
 async def test_local_writes_a_real_summary(local):
     agent = Agent("a", client=local, temperature=0, max_tokens=5)
     for text in ("My name is Ada. " * 12, "I live in Lyon. " * 12, "I keep bees. " * 12):
@@ -130,6 +137,8 @@ async def test_local_refuses_what_it_cannot_do(local, tmp_path):
         await agent.respond()
     with pytest.raises(RequestError, match="no place for tools"):
         await local.complete(ask(tools=[tool]))
+    with pytest.raises(RequestError, match="no web search"):
+        await local.complete(ask(tools=[WebSearch()]))
     with pytest.raises(RequestError, match="not 'other'"):
         await local.complete(ask(model="other"))
     with pytest.raises(RequestError, match="nonsense"):

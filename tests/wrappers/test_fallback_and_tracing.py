@@ -20,10 +20,12 @@ from agency import (
     Retrying,
     Traced,
     TransientError,
+    Usage,
 )
+from agency.providers import connect
 from agency.testing import Fault, ScriptedClient
 
-from support.helpers import Heard, ask, provider, until
+from support.helpers import KEY, Heard, ask, provider, said, until
 
 
 @pytest.mark.parametrize("error", [TransientError, BillingError, ContextOverflowError])
@@ -117,3 +119,24 @@ async def test_when_all_fail_the_error_tells_of_each():
         await Fallback(*(ScriptedClient(TransientError(text)) for text in ("first", "second"))).complete(
             ask()
         )
+
+
+async def test_a_span_counts_tokens_written_to_the_cache_and_spent_on_reasoning(tracing):
+    tracer_provider, finished = tracing
+    usage = Usage(input_tokens=100, output_tokens=50, cache_write_tokens=70, reasoning_tokens=30)
+    await Traced(ScriptedClient(said("Hello", usage=usage)), tracer_provider=tracer_provider).complete(ask())
+    attributes = finished()[0].attributes
+    assert attributes["gen_ai.usage.cache_creation.input_tokens"] == 70
+    assert attributes["gen_ai.usage.reasoning.output_tokens"] == 30
+
+
+@pytest.mark.parametrize(
+    ("prefix", "name"),
+    [("gemini", "gcp.gemini"), ("mistral", "mistral_ai"), ("xai", "x_ai"), ("groq", "groq")],
+)
+async def test_a_span_names_the_service_as_the_conventions_do(server, tracing, prefix, name):
+    tracer_provider, finished = tracing
+    server.add("Hello")
+    client = connect(f"{prefix}:m", base_url=server.url, api_key=KEY)
+    await Traced(client, tracer_provider=tracer_provider).complete(ask())
+    assert finished()[0].attributes["gen_ai.provider.name"] == name
