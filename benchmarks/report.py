@@ -160,7 +160,7 @@ def write(results, docs):
     marked = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end -->)", re.DOTALL)
     page.write_text(marked.sub(lambda _: f"\n{tables(results)}\n\n", page.read_text()))
 
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(10.5, 5), layout="constrained")
     for axes, (workload, (title, _, _)) in zip(figure.subplots(2, 2).flat, WORKLOADS.items(), strict=True):
         ratios = [ratio(results[workload], name, "agency") for name in CHAT]
         bars = axes.barh(CHAT, ratios, color=["#3f51b5" if name == "agency" else "#b0bec5" for name in CHAT])

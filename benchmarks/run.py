@@ -138,7 +138,7 @@ def measure(rounds, fleet_rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="rounds of each CPU workload")
-    parser.add_argument("--fleet-rounds", type=int, default=3)
+    parser.add_argument("--fleet-rounds", type=int, default=9, help="rounds of the 1,000 and 10,000 agents")
     parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
     arguments = parser.parse_args()
     results = measure(arguments.rounds, arguments.fleet_rounds)
