@@ -136,9 +136,11 @@ def tables(results):
     call = median(result["seconds"] for result in results["short"]["agency"]) * 1000
     fleet = median(result["seconds"] for result in results["fleet"]["agency"])
     peak = results["fleet"]["agency"][-1]["peak"]
+    rounds, fleet_rounds = len(results["short"]["agency"]), len(results["fleet"]["agency"])
     scale = (
         f"Measured on {platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python "
-        f"{platform.python_version()}. For scale, agency took {call:.2f} ms of CPU for a short call "
+        f"{platform.python_version()}, in {rounds} rounds of each CPU workload and {fleet_rounds} "
+        f"of the agents. For scale, agency took {call:.2f} ms of CPU for a short call "
         f"and {fleet:.1f} s for the 1,000 agents, and peaked at {peak:.0f} MB."
     )
     return "\n\n".join(
