@@ -1,7 +1,6 @@
 """The agent: a history, some options, and the ways to take a turn. The loop itself is in `_turn/loop.py`."""
 
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -20,6 +19,7 @@ from agency._turn.reporting import combine_handlers, iterate
 from agency._turn.state import AgentState, checked_messages
 from agency._turn.turn import Turn, current_turn
 from agency._util.loops import run_blocking
+from agency._util.workflows import new_id, refuse_in_workflow, unix_time
 from agency.client import Client, Reply, Usage
 from agency.config import Config, Options, TurnOptions, refuse_option
 from agency.errors import BusyError, Paused
@@ -55,7 +55,7 @@ class Agent:
         **options: Unpack[Options],
     ) -> None:
         if conversation is None:
-            conversation = os.urandom(16).hex()
+            conversation = new_id()
         self._config = _with_options(Config(name=name, client=client, conversation=conversation), options)
         self._state = AgentState(messages)
 
@@ -233,6 +233,7 @@ class Agent:
 
         The turn runs on a private background thread, and so do your callbacks.
         """
+        refuse_in_workflow("respond_sync()", "Await respond().")
         return run_blocking(lambda: self.respond(output=output, **overrides))
 
     def fork(
@@ -260,7 +261,7 @@ class Agent:
         )
         ancestors = self._config.ancestors
         if conversation != self._config.conversation:
-            ancestors = (*ancestors, (self._config.conversation, time.time())) if messages is None else ()
+            ancestors = (*ancestors, (self._config.conversation, unix_time())) if messages is None else ()
         if ancestors:
             forked._config = replace(forked._config, ancestors=ancestors)
         return forked

@@ -13,7 +13,7 @@ from agency._util.checks import check_callable, check_count
 from agency._util.loops import call_and_await, cancel_and_wait
 from agency.agent import Agent
 from agency.config import TurnOptions
-from agency.errors import AuthError, BillingError, BudgetError, ScriptError
+from agency.errors import AuthError, BillingError, BudgetError, ScriptError, WorkflowSetupError
 from agency.messages import Attachment
 from agency.record import TurnRecord
 
@@ -22,7 +22,8 @@ Prompt = str | Attachment | Sequence[str | Attachment]
 
 _CONCURRENCY = 64
 BATCH_CONCURRENCY = 10_000
-_FATAL = (BudgetError, AuthError, BillingError, ScriptError)  # No other item would fare better.
+# No other item would fare better.
+FATAL_ERRORS = (BudgetError, AuthError, BillingError, ScriptError, WorkflowSetupError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,7 @@ def each(
         try:
             _listen(fork, await call_and_await(prompt, item))
             value = await fork.respond(output=output, **overrides)
-        except _FATAL:
+        except FATAL_ERRORS:
             raise
         except Exception as caught:
             error = caught
@@ -113,7 +114,7 @@ class _Pool(Generic[T]):
     def __init__(self, answer: Callable[[int, T], Any], concurrency: int) -> None:
         self._answer = answer
         self._places = asyncio.Semaphore(concurrency)
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], None] = {}  # Ordered, so that a workflow's replay is the same.
         self._ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         self._error: BaseException | None = None
 
@@ -123,7 +124,7 @@ class _Pool(Generic[T]):
         try:
             yield self
         finally:
-            tasks, self._tasks = self._tasks, set()
+            tasks, self._tasks = self._tasks, {}
             await cancel_and_wait(*tasks)
 
     def __aiter__(self) -> AsyncIterator[Result[T]]:
@@ -131,7 +132,8 @@ class _Pool(Generic[T]):
 
     async def __anext__(self) -> Result[T]:
         while self._tasks:
-            self._tasks.remove(task := await self._ended.get())
+            task = await self._ended.get()
+            del self._tasks[task]
             if task is self._reader:
                 continue
             self._places.release()
@@ -151,7 +153,7 @@ class _Pool(Generic[T]):
 
     def _start(self, work: Any) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._tasks[task] = None
         task.add_done_callback(self._on_end)
         return task
 

@@ -132,5 +132,9 @@ class CallerError(Exception):
         self.error = error
 
 
+class WorkflowSetupError(RequestError):
+    """A workflow uses what cannot run there, or what its worker lacks. It passes through a tool."""
+
+
 class ScriptError(AssertionError):
     """A test's script ran out, or failed an assertion. Unlike other errors, it passes through a tool."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from agency._util.checks import check_number
 from agency._util.threads import in_thread, start_thread
+from agency._util.workflows import in_workflow
 from agency.client import Request, ToolSpec, Usage
 from agency.errors import AgencyError
 from agency.messages import Attachment, Message
@@ -129,7 +130,7 @@ class MessageCounter:
             for index in new:
                 counts[index] = self._known[items[index]] = self._count(items[index])
 
-        if self._counter is estimate_tokens:
+        if self._counter is estimate_tokens or in_workflow():  # A workflow has no threads.
             count_new()
         elif new:
             await in_thread(count_new)  # Any other counter may be slow, or download a vocabulary.

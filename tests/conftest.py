@@ -6,12 +6,13 @@ import socket
 for variable in list(os.environ):
     if variable.upper().endswith(("_PROXY", "_API_KEY", "_BASE_URL")) or variable.startswith(
         (
-            *("OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "AGENCY_"),
+            *("OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "AGENCY_", "TEMPORAL_"),
             *("HF_TOKEN", "HF_INFERENCE_", "HUGGING_FACE_HUB_TOKEN"),
         )
     ):
         del os.environ[variable]
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_ENDPOINT="http://127.0.0.1:9", HF_TOKEN_PATH=os.devnull)
+os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -22,7 +23,7 @@ from agency.testing import FakeServer  # noqa: E402
 
 from support import models  # noqa: E402
 from support.helpers import ROOT, free_port  # noqa: E402
-from support.servers import find_server, redis_at, running  # noqa: E402
+from support.servers import find_server, redis_at, running, temporal_at  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -106,6 +107,12 @@ def gguf_file(model_folder, tmp_path_factory):
 def redis_url():
     with redis_at(free_port()) as (url, _):
         yield url
+
+
+@pytest.fixture(scope="session")
+def temporal_address():
+    with temporal_at(free_port()) as address:
+        yield address
 
 
 @pytest.fixture(params=["memory", "file", pytest.param("redis", marks=pytest.mark.integration)])

@@ -9,7 +9,7 @@ from support.helpers import ROOT
 
 # From the top down. A part imports from its own row or below, and any part may import `errors`.
 ROWS = [
-    ["__main__", "cli", "systems", "testing"],
+    ["__main__", "cli", "systems", "testing", "temporal"],
     ["__init__"],
     ["agent", "templated", "bulk"],
     ["_turn"],
@@ -50,6 +50,7 @@ def test_imports_only_go_downwards(part):
         for name in imports(module):
             package, inner = name.partition(".")[0], part_of(name)
             assert package not in VENDORS or part == "providers", f"{module} imports {name}"
+            assert package != "temporalio" or part in ("temporal", "cli"), f"{module} imports {name}"
             assert package != "dotenv" or part == "cli", f"{module} imports {name}"
             if package == "agency" and inner != "errors":
                 assert DEPTH[inner] >= DEPTH[part], f"{module} imports {name}"

@@ -17,7 +17,10 @@ ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests/public_api.txt"
 MODULES = [
     "agency",
-    *(f"agency.{name}" for name in ["providers", "tools", "vectors", "systems", "testing", "cli"]),
+    *(
+        f"agency.{name}"
+        for name in ["providers", "tools", "vectors", "systems", "testing", "cli", "temporal"]
+    ),
 ]
 SYSTEMS = ["react", "tasks", "programs", "society", "microagents"]
 

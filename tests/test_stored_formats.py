@@ -5,6 +5,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from temporalio.common import RawValue
+from temporalio.converter import StorageDriverClaim, StorageDriverRetrieveContext
 
 from agency import (
     Agent,
@@ -25,8 +27,11 @@ from agency import (
     ToolSpec,
     Usage,
 )
+from agency.cli._map.sent import SentRows
 from agency.providers import OpenAI
 from agency.systems import Microagents, Optimization, TaskLoop
+from agency.temporal._payloads import decode
+from agency.temporal._store import PayloadStore
 from agency.testing import ScriptedClient
 from agency.vectors import ChromaStore, SQLiteStore
 
@@ -173,3 +178,23 @@ async def test_microagents(stored):
     assert (agents["rhyme words"].prompt, agents["rhyme words"].uses) == ("Rhyme it.", 3)
     assert "wiki" not in [agent.id for agent in agents.values()]
     assert "rhyme words" not in embedder.seen
+
+
+def test_the_workflows_of_a_map_job_are_found_again(tmp_path):
+    shutil.copy(
+        Path(__file__).with_name("stored") / "0.2/workflows.json", tmp_path / ".out.csv.workflows.json"
+    )
+    sent = SentRows(tmp_path / "out.csv")
+    assert (list(sent.ids()), sent.flags["--prompt"]) == ([f"{sent.job}-0"], "{{ text }}")
+
+
+async def test_a_stored_payload_is_read(tmp_path):
+    store = PayloadStore(shutil.copy(Path(__file__).with_name("stored") / "0.2/payloads.db", tmp_path))
+    claim = {
+        "version": "1",
+        "workflow": "default/w",
+        "index": "3a8b50eb8b5d8a0127282f48cdbc4e9c4c5f5b8f631c78ba907157d963832b7f",
+    }
+    [payload] = await store.retrieve(StorageDriverRetrieveContext(), [StorageDriverClaim(claim)])
+    await store.aclose()
+    assert decode(RawValue(payload)) == ({"client": "main"}, [{"role": "user", "text": "Café?"}])

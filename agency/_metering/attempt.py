@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from agency._metering.backend import Backend
 from agency._metering.prices import price_call
 from agency._metering.usage import without_nonsense
+from agency._util.workflows import monotonic
 from agency.client import Reply, Request, Usage
 from agency.errors import AgencyError, IncompleteReplyError
 from agency.messages import Message
@@ -21,7 +22,7 @@ class Attempt:
 
     Attributes:
         backend: The provider that was really called.
-        started: When it began, by `time.monotonic`.
+        started: When it began, by `monotonic`.
         budget_prices: The `prices=` of the budgets that it passed through.
         charged_to: The ids of the budgets that have charged it.
         estimate: The tokens that a budget charged, if they are not those that the provider reported.
@@ -29,6 +30,7 @@ class Attempt:
         output_limit: For one that was cut, the most tokens that its request allowed.
         received_tokens: For one that was cut, an estimate of the text that had arrived.
         invalidators: Each stops one cache from serving its reply again.
+        cache_keys: The keys under which those caches hold it.
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class Attempt:
     ) -> None:
         self.backend = backend
         self.started = started
-        self.seconds = time.monotonic() - started
+        self.seconds = monotonic() - started
         self.waited = 0.0
         self.agent: str | None = None
         self.purpose: Purpose = "reply"
@@ -48,6 +50,7 @@ class Attempt:
         self.output_limit: int | None = None
         self.received_tokens = 0
         self.invalidators: tuple[Callable[[], Awaitable[None]], ...] = ()
+        self.cache_keys: tuple[str, ...] = ()
         self._when = time.time()
 
         self.outcome: CallOutcome

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from agency._metering.prices import PriceList, price_call
 from agency._metering.usage import BATCH_TIER, asked_tier, read_count, thinking_budget
+from agency._util.workflows import in_workflow, refuse_in_workflow
 from agency.client import Request, Usage
 from agency.record import Price
 
@@ -15,6 +16,8 @@ _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "m
 
 class RecordsOwnAttempts:
     """Marks our providers and wrappers, which record their own attempts."""
+
+    _runs_in_workflow = False
 
 
 class Backend(NamedTuple):
@@ -76,6 +79,18 @@ def layers(client: object) -> list[object]:
             for fallback in getattr(layer, "fallbacks", ()):
                 found += layers(fallback)
     return found
+
+
+def refuse_client_in_workflow(client: object) -> None:
+    """Our providers and wrappers use sockets, threads or the real clock."""
+    if in_workflow():
+        for layer in layers(client):
+            if attribute(layer, "_runs_in_workflow") is False:
+                refuse_in_workflow(
+                    type(layer).__name__,
+                    'Give it to the worker, as AgencyPlugin(clients={"main": stack}), and use '
+                    'DurableClient("main") here.',
+                )
 
 
 def _first_path(client: object) -> list[object]:

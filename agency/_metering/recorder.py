@@ -4,13 +4,13 @@ Recorders nest through a context variable, so an attempt reaches every recorder 
 user's wrapper that builds a request of its own.
 """
 
-import time
 from contextvars import ContextVar
 from typing import Self
 
 from agency._metering.attempt import Attempt
-from agency._metering.backend import RecordsOwnAttempts, describe, layers
+from agency._metering.backend import RecordsOwnAttempts, describe, layers, refuse_client_in_workflow
 from agency._util.loops import restore
+from agency._util.workflows import monotonic
 from agency.client import Client, Reply, Request
 from agency.record import Purpose, ToolRecord, TurnRecord
 from agency.tokens import total_tokens
@@ -34,7 +34,7 @@ class Recorder:
         self.purpose = purpose
         self.unclaimed_wait = 0.0  # It goes to the next attempt.
         self.outer = None if isolated else current_recorder.get()
-        self.started = time.monotonic()
+        self.started = monotonic()
         self.ended: float | None = None
         self._record: TurnRecord | None = None
 
@@ -45,7 +45,7 @@ class Recorder:
     def __exit__(self, *exc_info: object) -> None:
         restore(current_recorder, self._token)
         del self._token  # It refers to the whole context.
-        self.ended = time.monotonic()
+        self.ended = monotonic()
         # Skipping those that have ended frees a chain of turns, each of which started the next.
         while self.outer is not None and self.outer.ended is not None:
             self.outer = self.outer.outer
@@ -70,7 +70,7 @@ class Recorder:
         record = TurnRecord(
             calls=tuple(attempt.record() for attempt in sorted(self.attempts, key=lambda a: a.started)),
             tools=tuple(tool for _, tool in sorted(self.tools, key=lambda entry: entry[0])),
-            seconds=(self.ended or time.monotonic()) - self.started,
+            seconds=(self.ended or monotonic()) - self.started,
         )
         if self.ended is not None:
             self._record = record
@@ -112,6 +112,7 @@ def record_wait(seconds: float) -> None:
 
 async def complete_and_record(client: Client, request: Request) -> Reply:
     """Call a client. If it is none of ours, and so records nothing, record the call as one attempt."""
+    refuse_client_in_workflow(client)
     with Recorder() as recorder:
         try:
             reply = await client.complete(request)
@@ -143,6 +144,8 @@ def _exceeds(reply: Reply, attempts: list[Attempt]) -> bool:
 
 class RecordingClient(RecordsOwnAttempts):
     """A client whose calls are recorded, whatever it holds. A memory gets the agent's client inside one."""
+
+    _runs_in_workflow = True
 
     def __init__(self, client: Client) -> None:
         self.client = client

@@ -1,18 +1,23 @@
-"""What the Redis cache and the Redis ledger share."""
+"""Connections to Redis, and its failures."""
 
+import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
+from agency._util.checks import import_extra
+from agency._util.loops import PerLoop
 from agency.errors import TransientError
 
 REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 
 _TIMEOUT = 3.0
 _COOLDOWN = 3.0
+_CONNECTIONS = 32
 
 
 def redis_options() -> dict[str, Any]:
@@ -42,3 +47,32 @@ class CircuitBreaker:
             if isinstance(error, redis.TimeoutError):
                 self._retry_at = time.monotonic() + _COOLDOWN
             raise TransientError(f"{self.where} cannot be used, {consequence}: {error}") from None
+
+
+class AsyncRedis:
+    """A pool of connections for each event loop. `consequence` says, in an error, what a failure means."""
+
+    def __init__(self, url: str, *, feature: str, consequence: str) -> None:
+        self._redis = import_extra("redis.asyncio", extra="redis", feature=feature)
+        self._url = url
+        self._consequence = consequence
+        self._breaker = CircuitBreaker(url)
+        self._clients: PerLoop[Any] = PerLoop()
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[Any]:
+        async with self._clients.use(partial(_open, self._redis, self._url)) as (client, slots), slots:
+            with self._breaker.guard(self._redis, self._consequence):
+                yield client
+
+    async def aclose(self) -> None:
+        await self._clients.aclose()
+
+
+@asynccontextmanager
+async def _open(redis: ModuleType, url: str) -> AsyncIterator[tuple[Any, asyncio.Semaphore]]:
+    client = redis.Redis.from_url(url, **redis_options())
+    try:
+        yield client, asyncio.Semaphore(_CONNECTIONS)
+    finally:
+        await client.aclose()

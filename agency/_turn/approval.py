@@ -1,13 +1,13 @@
 """Putting a call to the `approve` functions."""
 
 import re
-import time
 from dataclasses import replace
 
 from agency._metering.recorder import record_tool
 from agency._turn.state import DECLINED
 from agency._turn.turn import Turn
 from agency._util.loops import call_and_await
+from agency._util.workflows import monotonic
 from agency.config import Approve, Decline
 from agency.errors import CallerError, Paused
 from agency.messages import ToolCall
@@ -46,7 +46,7 @@ async def _ask(turn: Turn, approve: Approve, call: ToolCall) -> ToolCall | Decli
         return _read_answer(await call_and_await(approve, call), call)
     except Paused:
         record_tool(
-            time.monotonic(),
+            monotonic(),
             ToolRecord(agent=turn.config.name, name=call.name, outcome="paused", seconds=0.0),
         )
         raise

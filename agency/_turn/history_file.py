@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from agency._storage.files import read_document, write_document
 from agency._turn.progress import check_agent_data
 from agency._util.fields import without_unset
+from agency._util.workflows import refuse_in_workflow
 from agency.errors import FormatError
 from agency.messages import STEERING, Message
 
@@ -13,11 +14,13 @@ Ancestors = Sequence[tuple[str, float]]
 
 _FORMAT = "agency-history"
 _VERSION = 2
+_INSTEAD = "A workflow needs no checkpoint. Pass a history in or out as the to_dict() of each message."
 
 
 def write_history(
     path: str | os.PathLike[str], conversation: str, ancestors: Ancestors, messages: Sequence[Message]
 ) -> None:
+    refuse_in_workflow("Agent.save()", _INSTEAD)
     fields = without_unset(conversation=conversation, ancestors=list(ancestors))
     # A history that needs nothing of version 2 stays readable by release 0.1.
     is_newer = any(
@@ -30,6 +33,7 @@ def write_history(
 
 def read_history(path: str | os.PathLike[str]) -> tuple[str, Ancestors, list[Message]]:
     """Return the conversation id, its ancestors and the messages."""
+    refuse_in_workflow("Agent.load()", _INSTEAD)
     document = read_document(path, _FORMAT, _VERSION, "a history that Agent.save() wrote")
     conversation, stored = document.get("conversation"), document.get("messages")
     if not (conversation and isinstance(conversation, str) and isinstance(stored, list)):

@@ -1,7 +1,6 @@
 """Running a reply's tool calls, so that none can ever be started twice."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from agency._turn.progress import (
 from agency._turn.state import INTERRUPTED
 from agency._turn.turn import Turn
 from agency._util.loops import cancel_and_wait
+from agency._util.workflows import monotonic
 from agency.config import Decline
 from agency.errors import CallerError, Paused
 from agency.messages import Message, ToolCall
@@ -190,7 +190,7 @@ async def run_call(
     await turn.emit("tool_start", call.name, call.to_dict())
     # A model may write any text as a tool's name, and records and spans must hold none.
     name = call.name if call.name == as_name(call.name) else "(invalid name)"
-    tracer, agent, started = turn.tracer, turn.config.name, time.monotonic()
+    tracer, agent, started = turn.tracer, turn.config.name, monotonic()
     outcome: ToolOutcome = "failed"
     try:
         with nullcontext() if tracer is None else tracer.tool_span(agent, name, call) as span:
@@ -202,7 +202,7 @@ async def run_call(
         outcome = "paused"
         raise
     finally:
-        seconds = time.monotonic() - started
+        seconds = monotonic() - started
         record_tool(started, ToolRecord(agent=agent, name=name, outcome=outcome, seconds=seconds))
     await turn.emit("tool_end", result.text, call.to_dict() | {"is_error": result.is_error})
     return result

@@ -13,6 +13,7 @@ from agency._util.loops import call_and_await, restore
 from agency.client import Delta, Sink, as_specs
 from agency.config import Approve, Config
 from agency.events import Event
+from agency.tools.tool import refuse_tools_in_workflow
 
 
 class Turn:
@@ -32,6 +33,7 @@ class Turn:
     """
 
     def __init__(self, config: Config, state: AgentState) -> None:
+        refuse_tools_in_workflow(config.tools)
         self.first = self.config = config
         self.tool_specs = as_specs(config.tools)
         self.state = state
@@ -61,6 +63,7 @@ class Turn:
         return bool(self.id_prefix)
 
     def put_in_charge(self, config: Config) -> None:
+        refuse_tools_in_workflow(config.tools)
         self.config = config
         self.tool_specs = as_specs(config.tools)
         self.recorder.agent = config.name

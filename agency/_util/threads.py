@@ -7,7 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from agency._util.workflows import refuse_in_workflow
+
 T = TypeVar("T")
+
+USE_A_DURABLE_TOOL = "Give the tool to AgencyPlugin(tools=[...]), and use durable_tool(tool) here."
 
 
 def start_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
@@ -32,4 +36,5 @@ def start_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
 
 async def in_thread(function: Callable[[], T]) -> T:
     """Await a function that may block for ever. Cancelling abandons its thread."""
+    refuse_in_workflow("Blocking code", USE_A_DURABLE_TOOL)
     return await asyncio.wrap_future(start_thread(function))

@@ -3,12 +3,13 @@
 import argparse
 from importlib.metadata import version
 
-from agency.cli import _chat, _map, _micro, _program, _react, _society, _tasks, _web
+from agency.cli import _chat, _map, _micro, _program, _react, _society, _tasks, _web, _worker
 from agency.cli._script import run_script
 
 _COMMANDS = {
     "chat": _chat,
     "map": _map,
+    "worker": _worker,
     "react": _react,
     "tasks": _tasks,
     "program": _program,

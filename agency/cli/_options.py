@@ -17,6 +17,7 @@ from agency import (
     TokenBufferMemory,
 )
 from agency._metering.backend import describe
+from agency._util.checks import check_count
 from agency.cli._script import open_model
 from agency.client import EFFORTS
 from agency.config import Memory
@@ -26,6 +27,7 @@ from agency.vectors import Embedder
 
 # A tiny model may never stop by itself.
 _LOCAL_MAX_TOKENS = 400
+TASK_QUEUE = "agency"
 TRIM_TO = 0.75  # A window that slid at every message would miss the prompt cache, and pay to write it.
 
 
@@ -64,6 +66,34 @@ def add_store_arguments(parser: argparse.ArgumentParser, name: str) -> None:
 
 def add_embedder_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--embedder", help="provider:model (default: $AGENCY_EMBEDDER, else a local model)")
+
+
+def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N", help="a limit on requests")
+    parser.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="a limit on tokens")
+
+
+def add_temporal_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument(
+        "--temporal",
+        required=required,
+        metavar="HOST:PORT",
+        help="the Temporal server that shares out the rows",
+    )
+    parser.add_argument("--task-queue", metavar="NAME", help=f"where workers listen (default: {TASK_QUEUE})")
+    parser.add_argument(
+        "--store", metavar="URL", help="a redis:// URL or a file, for the workers' limits and for large rows"
+    )
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def check_counts(arguments: argparse.Namespace, *names: str) -> None:
+    for name in names:
+        if (value := getattr(arguments, name)) is not None:
+            check_count(flag(name), value)
 
 
 def default_database(name: str) -> str:

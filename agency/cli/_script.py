@@ -19,9 +19,13 @@ DEFAULT_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 _mid_line = False
 
 
+def model_name(name: str | None) -> str:
+    return name or os.environ.get("AGENCY_MODEL") or DEFAULT_MODEL
+
+
 def open_model(name: str | None = None, **arguments: Any) -> Provider:
     """Connect to `name`, else to `AGENCY_MODEL`, else to a tiny local model, saying so on standard error."""
-    name = name or os.environ.get("AGENCY_MODEL") or DEFAULT_MODEL
+    name = model_name(name)
     provider = connect(name, **arguments)
     if name == DEFAULT_MODEL:
         note(

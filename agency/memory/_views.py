@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from agency._util.workflows import own_cache
 from agency.config import Config
 from agency.messages import Message
 
@@ -31,10 +32,11 @@ def remember(history: Sequence[Message], config: Config, settings: Hashable, sen
     if messages := _without_instructions(history):
         positions, last = {id(message): position for position, message in enumerate(messages)}, messages[-1]
         entries = [positions.get(id(message), message) for message in _without_instructions(sent)]
-        if id(last) not in _by_message_id:
-            weakref.finalize(last, _by_message_id.pop, id(last), None)
+        views = own_cache(_by_message_id)
+        if id(last) not in views:
+            weakref.finalize(last, views.pop, id(last), None)
         fingerprint = hash((settings, messages))
-        _by_message_id[id(last)] = _View(config.conversation, len(messages), fingerprint, entries)
+        views[id(last)] = _View(config.conversation, len(messages), fingerprint, entries)
 
 
 def as_last_sent(history: Sequence[Message], config: Config, settings: Hashable) -> Sequence[Message]:
@@ -42,8 +44,9 @@ def as_last_sent(history: Sequence[Message], config: Config, settings: Hashable)
     messages = _without_instructions(history)
     # Unrelated agents may start from the same message objects, and each must write its own summary.
     related = {config.conversation, *(conversation for conversation, _ in config.ancestors)}
+    views = own_cache(_by_message_id)
     for message in reversed(messages):
-        view = _by_message_id.get(id(message))
+        view = views.get(id(message))
         if view is None or view.conversation not in related:
             continue
         if view.fingerprint == hash((settings, messages[: view.length])):

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 from agency._metering.attempt import Attempt
-from agency._metering.backend import RecordsOwnAttempts, describe
+from agency._metering.backend import RecordsOwnAttempts, describe, refuse_client_in_workflow
 from agency._metering.prices import Prices, as_price_list
 from agency._metering.recorder import record_attempt, record_wait
 from agency._util.checks import check_number
@@ -65,6 +65,7 @@ class Provider(RecordsOwnAttempts, ABC):
 
     async def complete(self, request: Request) -> Reply:
         """Make one attempt. A reply arrives whole, or this raises an `AgencyError`."""
+        refuse_client_in_workflow(self)
         request, writer = self._with_defaults(request), SinkWriter(request.sink)
         return await writer.finish(await self._obtain(request, writer, self._attempt_and_record))
 

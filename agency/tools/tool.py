@@ -14,8 +14,9 @@ from typing import Any
 from agency._util.checks import check_count, check_number
 from agency._util.schema_checker import SchemaChecker
 from agency._util.text import shorten
-from agency._util.threads import in_thread
-from agency.client import HostedTool
+from agency._util.threads import USE_A_DURABLE_TOOL, in_thread
+from agency._util.workflows import in_workflow, refuse_in_workflow
+from agency.client import HostedTool, ToolSpec
 from agency.config import RunnableTool
 from agency.errors import (
     AuthError,
@@ -26,6 +27,7 @@ from agency.errors import (
     Paused,
     ScriptError,
     ToolError,
+    WorkflowSetupError,
 )
 from agency.messages import Message, ToolCall
 from agency.tools._arguments import reread
@@ -38,7 +40,16 @@ DEFAULT_TIMEOUT = 300.0
 DEFAULT_MAX_CHARS = 20_000
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_ENDS_THE_TURN = (BudgetError, AuthError, BillingError, Paused, CacheMissError, ScriptError, CallerError)
+_ENDS_THE_TURN = (
+    BudgetError,
+    AuthError,
+    BillingError,
+    Paused,
+    CacheMissError,
+    ScriptError,
+    CallerError,
+    WorkflowSetupError,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,11 +140,14 @@ class Tool(RunnableTool):
             logger.exception("The tool %r failed.", self.name)
             raise ToolError(f"The tool failed with {type(error).__name__}.") from None
 
+    def _reread(self, arguments: str) -> str:
+        return reread(arguments, self.schema, numbers_as_text=False)
+
     def _validate_loosely(self, arguments: str) -> dict[str, Any]:
         try:
             return self._validate(arguments)
         except ToolError:
-            if (meant := _reread(self, arguments)) == arguments:
+            if (meant := self._reread(arguments)) == arguments:
                 raise
         return self._validate(meant)
 
@@ -177,6 +191,10 @@ class FunctionTool(Tool):
             max_chars=max_chars,
         )
 
+    def _reread(self, arguments: str) -> str:
+        # A function's arguments are converted, "2" to 2 too. A schema's numbers and texts are taken strictly.
+        return reread(arguments, self.schema, numbers_as_text=True)
+
     def _validate(self, arguments: str) -> dict[str, Any]:
         if self.schema is not self._own_schema:  # `dataclasses.replace` gave it another.
             values = super()._validate(arguments)
@@ -192,7 +210,7 @@ class AgentOnlyTool(Tool):
 def with_effective_arguments(tool: Tool, call: ToolCall) -> ToolCall:
     """Return a call with the arguments that would run, which is what `approve` must be shown."""
     written = call.arguments.strip() or "{}"
-    if (meant := _reread(tool, written)) == written:
+    if (meant := tool._reread(written)) == written:  # noqa: SLF001
         return call
     try:
         tool._validate(written)  # noqa: SLF001
@@ -201,9 +219,14 @@ def with_effective_arguments(tool: Tool, call: ToolCall) -> ToolCall:
     return call
 
 
-def _reread(tool: Tool, arguments: str) -> str:
-    # A function's arguments are converted, "2" to 2 too. A schema's numbers and texts are taken strictly.
-    return reread(arguments, tool.schema, numbers_as_text=isinstance(tool, FunctionTool))
+def refuse_tools_in_workflow(tools: Iterable[ToolSpec]) -> None:
+    """A sync tool needs a thread, and the built-in ones need a network, files or processes."""
+    if in_workflow():
+        for tool in tools:
+            if isinstance(tool, Tool) and not isinstance(tool, AgentOnlyTool):
+                is_built_in = getattr(tool.run, "__module__", "").startswith("agency.tools.")
+                if is_built_in or not inspect.iscoroutinefunction(tool.run):
+                    refuse_in_workflow(f"The tool {tool.name!r}", USE_A_DURABLE_TOOL)
 
 
 def _ending_error(error: BaseException) -> BaseException | None:

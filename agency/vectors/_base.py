@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from agency._util.checks import check_count
 from agency._util.text import fix_surrogates
+from agency._util.workflows import refuse_in_workflow
 from agency.errors import RequestError
 from agency.providers import LocalEmbedder
 from agency.vectors.protocols import Embedder, Record
@@ -46,14 +47,22 @@ async def embed(embedder: Embedder, texts: Sequence[str]) -> Vectors:
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1), dtype=np.float32)
 
 
+def _refuse_in_workflow() -> None:
+    refuse_in_workflow(
+        "A vector store", "Search it in a durable_tool, and keep a long history short with CompactingMemory."
+    )
+
+
 class Store(ABC):
     def __init__(self, embedder: Embedder | None) -> None:
+        _refuse_in_workflow()
         self.embedder = checked_embedder(embedder)
         self._last_query: tuple[str, Vectors] | None = None
         self._checked_size: int | None = None
 
     async def add(self, records: Iterable[Record]) -> None:
         """Store records. One that is already there is left alone; one that has changed is replaced."""
+        _refuse_in_workflow()
         scopes: dict[str, dict[str, Record]] = {}
         for record in records:
             scopes.setdefault(record.scope, {})[record.id] = record
@@ -66,6 +75,7 @@ class Store(ABC):
         self, query: str, *, scope: str = "", k: int = 5, until: float | None = None
     ) -> list[Record]:
         """Return the `k` nearest records, best first. With `until`, only those stored by that time."""
+        _refuse_in_workflow()
         check_count("k", k)
         last = self._last_query
         if last is None or last[0] != query:  # One query is often put to several scopes.

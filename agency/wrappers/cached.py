@@ -3,12 +3,13 @@
 import asyncio
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from agency._metering.attempt import Attempt
-from agency._metering.backend import describe
+from agency._metering.backend import describe, layers
 from agency._metering.recorder import Recorder, complete_and_record, record_attempt
 from agency._util.checks import check_number
 from agency._util.fields import without_unset
@@ -79,6 +80,7 @@ class Cached(Wrapper):
                 record_attempt(Attempt(describe(self.client), request, recorder.started, reply))
         if (attempt := recorder.last_success) is not None:
             attempt.invalidators += (partial(self._entries.reject, key),)
+            attempt.cache_keys += (key,)
         return reply
 
     async def aclose(self) -> None:
@@ -142,3 +144,11 @@ class Cached(Wrapper):
         if not reply.fallback and (not is_empty or request.output_schema is not None):
             await self._entries.write(key, reply, rejected=is_empty or reply.finish == "refusal")
         return reply
+
+
+async def reject_cached(client: Client, keys: Sequence[str]) -> None:
+    """Stop the caches in a stack from serving these replies, which another process may have asked for."""
+    for layer in layers(client):
+        if isinstance(layer, Cached):
+            for key in keys:
+                await layer._entries.reject(key)  # noqa: SLF001

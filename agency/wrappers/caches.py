@@ -6,21 +6,15 @@ import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import quote
 
 from agency._storage.files import write_atomically
-from agency._storage.redis import REDIS_SCHEMES, CircuitBreaker, redis_options
-from agency._util.checks import check_count, import_extra
+from agency._storage.redis import REDIS_SCHEMES, AsyncRedis
+from agency._util.checks import check_count
 from agency._util.forks import after_fork
 from agency._util.loops import PerLoop
-
-_REDIS_CONNECTIONS = 32
 
 
 class Cache(Protocol):
@@ -140,38 +134,19 @@ class RedisCache:
     def __init__(self, url: str) -> None:
         if not url.startswith(REDIS_SCHEMES):
             raise ValueError("RedisCache needs a URL such as redis://localhost:6379/0.")
-        self._redis = import_extra("redis.asyncio", extra="redis", feature="RedisCache")
-        self._url = url
-        self._breaker = CircuitBreaker(url)
-        self._clients: PerLoop[Any] = PerLoop()
+        self._redis = AsyncRedis(url, feature="RedisCache", consequence="so nothing is cached")
 
     async def get(self, key: str) -> str | None:
         """Return the value, or None if there is none."""
-        async with self._connected() as client:
+        async with self._redis.connected() as client:
             value = await client.get(f"agency:cache:{key}")
         return None if value is None else str(value, "utf-8", "replace")
 
     async def set(self, key: str, value: str, *, ttl: float | None = None) -> None:
         """Store the value. Redis removes it after `ttl` seconds."""
-        async with self._connected() as client:
+        async with self._redis.connected() as client:
             await client.set(f"agency:cache:{key}", value, px=None if ttl is None else math.ceil(ttl * 1000))
 
     async def aclose(self) -> None:
         """Close this loop's connections. The next use opens others."""
-        await self._clients.aclose()
-
-    @asynccontextmanager
-    async def _connected(self) -> AsyncIterator[Any]:
-        connect = partial(_open_redis, self._redis, self._url)
-        async with self._clients.use(connect) as (client, slots), slots:
-            with self._breaker.guard(self._redis, "so nothing is cached"):
-                yield client
-
-
-@asynccontextmanager
-async def _open_redis(redis: ModuleType, url: str) -> AsyncIterator[tuple[Any, asyncio.Semaphore]]:
-    client = redis.Redis.from_url(url, **redis_options())
-    try:
-        yield client, asyncio.Semaphore(_REDIS_CONNECTIONS)
-    finally:
-        await client.aclose()
+        await self._redis.aclose()

@@ -1,12 +1,13 @@
 """Starting real servers on loopback."""
 
+import asyncio
 import shutil
 import socket
 import subprocess
 import time
 import urllib.error
 import urllib.request
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pytest
 from aiohttp import web
@@ -52,6 +53,34 @@ def redis_at(port):
     command = [find_server("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with running([*command, "--requirepass", "hunter2"], port) as process:
         yield f"redis://:hunter2@127.0.0.1:{port}/0", process
+
+
+@contextmanager
+def temporal_at(port):
+    command = [
+        find_server("temporal"),
+        "server",
+        "start-dev",
+        "--ip",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--headless",
+    ]
+    with running([*command, "--disable-config-file", "--disable-config-env"], port):
+        asyncio.run(_until_namespace_exists(f"127.0.0.1:{port}"))
+        yield f"127.0.0.1:{port}"
+
+
+async def _until_namespace_exists(address):
+    from temporalio.client import Client
+    from temporalio.service import RPCError
+
+    async with asyncio.timeout(60):
+        while True:
+            with suppress(RPCError, RuntimeError):
+                return await (await Client.connect(address)).count_workflows()
+            await asyncio.sleep(0.1)
 
 
 @asynccontextmanager

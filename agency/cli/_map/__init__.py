@@ -3,40 +3,38 @@
 import argparse
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from agency import (
-    Agent,
-    Batched,
-    Budget,
-    Cached,
-    Client,
-    DiskCache,
-    Quota,
-    RateLimiting,
-    Request,
-    Retrying,
-    Usage,
-)
-from agency._metering.backend import describe
-from agency._util.checks import check_count
+from agency import Batched
+from agency._util.checks import import_extra
 from agency._util.schema_checker import SchemaChecker
 from agency.bulk import BATCH_CONCURRENCY
 from agency.cli._map.batches import JobBatches
+from agency.cli._map.clients import WholeAnswers, check_priced, row_agent, wrapped
 from agency.cli._map.inputs import read_rows
 from agency.cli._map.output import JsonLinesOutput, open_output
 from agency.cli._map.plan import Plan
-from agency.cli._map.work import Tally, WholeAnswers, answer_rows, show_estimate
-from agency.cli._options import add_model_arguments, model_options, open_provider
+from agency.cli._map.sent import SentRows
+from agency.cli._map.work import answer_rows, show_estimate
+from agency.cli._map.writer import writing
+from agency.cli._options import (
+    add_limit_arguments,
+    add_model_arguments,
+    add_temporal_arguments,
+    check_counts,
+    flag,
+    model_options,
+    open_provider,
+)
 from agency.cli._script import note
-from agency.providers._base import Provider
 from agency.providers._batches.provider import Batchable
 from agency.wrappers._base import close
 
 _BYTES_AT_ONCE = 100_000_000  # Rows that wait for a batch take about eight times their size in memory.
+_WORKER_FLAGS = ("base_url", "cache", "budget", "concurrency", "requests_per_minute", "tokens_per_minute")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,17 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dry-run", action="store_true", help="show the first request, and estimate the bill"
     )
     parser.add_argument("--batch", action="store_true", help="half the price, and up to a day's wait")
-    parser.add_argument("--cancel", action="store_true", help="cancel the batches of this --out, and exit")
+    parser.add_argument("--cancel", action="store_true", help="cancel what is under way for this --out")
     parser.add_argument(
         "--concurrency", type=int, metavar="N", help="rows at once (default: 64, or 10000 in batches)"
     )
-    parser.add_argument("--requests-per-minute", "--rpm", type=int, metavar="N", help="a limit on requests")
-    parser.add_argument("--tokens-per-minute", "--tpm", type=int, metavar="N", help="a limit on tokens")
+    add_limit_arguments(parser)
+    add_temporal_arguments(parser, required=False)
     add_model_arguments(parser)
 
 
 async def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
+    if arguments.temporal and not arguments.dry_run:
+        return await _run_on_workers(arguments)
     provider, batches = open_provider(arguments), JobBatches(arguments.out)
     if (arguments.batch or arguments.cancel) and not isinstance(provider, Batchable):
         raise ValueError("--batch needs a model of openai, azure or anthropic.")
@@ -74,8 +74,57 @@ async def run(arguments: argparse.Namespace) -> int:
         with _alone(arguments.out):
             await batches.cancel(provider)
         return 0
-    if arguments.budget is not None and describe(provider).price(Request(), Usage(1, 1), {}) is None:
-        raise ValueError(f"No price is known for {provider.model}, so --budget cannot be kept.")
+    check_priced(provider, arguments)
+    schema, output, make_plan = _read_job(arguments)
+    options = model_options(arguments, provider)
+
+    if arguments.dry_run:
+        with closing(make_plan()) as plan:
+            client = Batched(provider) if arguments.batch else provider
+            await show_estimate(row_agent(client, arguments.system, options), plan, schema)
+        return 0
+    with _alone(arguments.out), closing(make_plan()) as plan:
+        SentRows(arguments.out).refuse_if_any()
+        had_batches = await batches.check(provider, arguments, schema)
+        client = batches.open(provider, arguments, schema) if arguments.batch else provider
+        agent = row_agent(WholeAnswers(wrapped(client, arguments)), arguments.system, options)
+        logging.getLogger("agency.wrappers.batched").setLevel(logging.INFO)
+        concurrency = arguments.concurrency
+        if arguments.batch and concurrency is None:
+            concurrency = max(1, min(BATCH_CONCURRENCY, int(_BYTES_AT_ONCE / (plan.mean_size + 1))))
+        try:
+            with writing(plan, output) as writer:
+                await answer_rows(agent, plan, writer, schema, concurrency)
+        except BaseException:
+            if arguments.batch:
+                note("Any batches go on. Run this again to collect them, or add --cancel.")
+            raise
+        finally:
+            await close(agent.config.client)
+        if not had_batches or plan.done + plan.to_do == plan.total:  # Else some may be for rows past --limit.
+            await batches.delete_if_collected()
+    return 3 if writer.failed else 0
+
+
+async def _run_on_workers(arguments: argparse.Namespace) -> int:
+    import_extra("temporalio", extra="temporal", feature="--temporal")
+    from agency.cli._map.remote import RemoteJob
+
+    if arguments.cancel:
+        with _alone(arguments.out):
+            await RemoteJob(arguments, None).cancel()
+        return 0
+    schema, output, make_plan = _read_job(arguments)
+    with _alone(arguments.out), closing(make_plan()) as plan:
+        await JobBatches(arguments.out).refuse_if_any()
+        failed = await RemoteJob(arguments, schema).run(plan, output)
+    return 3 if failed else 0
+
+
+def _read_job(
+    arguments: argparse.Namespace,
+) -> tuple[dict[str, Any] | None, JsonLinesOutput, Callable[[], Plan]]:
+    """Return the schema, the output, and a function that reads the input and the output."""
     schema = _read_schema(arguments.schema) if arguments.schema else None
     output = open_output(arguments.out, schema)
     if arguments.out.exists() and arguments.input.exists() and arguments.out.samefile(arguments.input):
@@ -87,83 +136,32 @@ async def run(arguments: argparse.Namespace) -> int:
         encoding=arguments.encoding,
         skipped=output.own_files(),
     )
-    shared = json.dumps([arguments.system, schema], sort_keys=True)
 
-    if arguments.dry_run:
-        with closing(Plan(rows, output, shared, arguments.limit)) as plan:
-            client = Batched(provider) if arguments.batch else provider
-            await show_estimate(_make_agent(client, provider, arguments), plan, schema)
-        return 0
-    with _alone(arguments.out), closing(Plan(rows, output, shared, arguments.limit)) as plan:
-        if not plan.total:
+    def make_plan() -> Plan:
+        plan = Plan(rows, output, json.dumps([arguments.system, schema], sort_keys=True), arguments.limit)
+        if not (plan.total or arguments.dry_run):
+            plan.close()
             raise ValueError(f"{arguments.input} has no rows.")
-        had_batches = await batches.check(provider, arguments, schema)
-        client = batches.open(provider, arguments, schema) if arguments.batch else provider
-        agent = _make_agent(_wrapped(client, arguments), provider, arguments)
-        try:
-            failed = await _work(agent, plan, output, schema, arguments)
-        except BaseException:
-            if arguments.batch:
-                note("Any batches go on. Run this again to collect them, or add --cancel.")
-            raise
-        finally:
-            await close(agent.config.client)
-        if not had_batches or plan.done + plan.to_do == plan.total:  # Else some may be for rows past --limit.
-            await batches.delete_if_collected()
-    return 3 if failed else 0
+        return plan
 
-
-async def _work(
-    agent: Agent,
-    plan: Plan,
-    output: JsonLinesOutput,
-    schema: dict[str, Any] | None,
-    arguments: argparse.Namespace,
-) -> int:
-    """Bring the output up to date, and return how many rows failed."""
-    if plan.stale:
-        note(
-            f"The prompt, the schema or the input has changed, so {plan.stale} answers no longer apply. "
-            f"The output as it was is kept in {output.back_up()}."
-        )
-    if plan.done:
-        note(f"{plan.done} rows are already done, and {plan.to_do} are to do.")
-    logging.getLogger("agency.wrappers.batched").setLevel(logging.INFO)
-    tally, concurrency = Tally(), arguments.concurrency
-    if arguments.batch and concurrency is None:
-        concurrency = max(1, min(BATCH_CONCURRENCY, int(_BYTES_AT_ONCE / (plan.mean_size + 1))))
-    output.rewrite(plan.records())
-    try:
-        await answer_rows(agent, plan, output, tally, schema, concurrency)
-    finally:
-        output.rewrite(plan.records())
-        note(f"{tally.answered} rows answered, {tally.failed} failed, {tally.spent()}.")
-    return tally.failed
+    return schema, output, make_plan
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    for name in ("limit", "concurrency", "requests_per_minute", "tokens_per_minute"):
-        if (value := getattr(arguments, name)) is not None:
-            check_count(f"--{name.replace('_', '-')}", value)
-            if arguments.batch and name.endswith("per_minute"):
-                raise ValueError("Limits per minute do not apply to batches. --concurrency sets their size.")
-
-
-def _wrapped(client: Client, arguments: argparse.Namespace) -> Client:
-    if arguments.budget is not None:
-        client = Budget(client, usd=arguments.budget)
-    if arguments.requests_per_minute or arguments.tokens_per_minute:
-        quota = Quota(requests=arguments.requests_per_minute, tokens=arguments.tokens_per_minute)
-        client = RateLimiting(client, quota=quota)
-    client = Retrying(client, attempts=3)  # With no deadline, which a batch or a quota's queue would pass.
-    return WholeAnswers(Cached(client, DiskCache(arguments.cache)) if arguments.cache else client)
-
-
-def _make_agent(client: Client, provider: Provider, arguments: argparse.Namespace) -> Agent:
-    agent = Agent("map", client=client, **model_options(arguments, provider))
-    if arguments.system:
-        agent.system(arguments.system)
-    return agent
+    check_counts(arguments, "limit", "concurrency", "requests_per_minute", "tokens_per_minute")
+    if arguments.batch and (arguments.requests_per_minute or arguments.tokens_per_minute):
+        raise ValueError("Limits per minute do not apply to batches. --concurrency sets their size.")
+    if not arguments.temporal:
+        if arguments.task_queue or arguments.store:
+            raise ValueError("--task-queue and --store need --temporal.")
+    elif arguments.batch:
+        raise ValueError("Choose --batch or --temporal. A batch needs no workers.")
+    else:
+        for name in _WORKER_FLAGS:
+            if getattr(arguments, name) is not None:
+                raise ValueError(
+                    f"With --temporal, give {flag(name)} to agency worker, which makes the calls."
+                )
 
 
 def _read_schema(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from agency import Batched
 from agency._storage.files import read_document, write_document
+from agency.cli._options import flag
 from agency.cli._script import note
 from agency.providers._base import Provider
 from agency.wrappers._batch.store import BatchStore
@@ -23,12 +24,10 @@ class JobBatches:
 
     async def check(self, provider: Provider, arguments: argparse.Namespace, schema: object) -> bool:
         """Return whether an earlier run left batches. Raise if this run would pay for them again."""
+        if not arguments.batch:
+            await self.refuse_if_any()
         if not (await self._count())[0]:
             return False
-        if not arguments.batch:
-            raise ValueError(
-                f"An earlier run left batches. Add --batch to collect them, or delete {self._store}."
-            )
         flags = _flags(provider, arguments, schema)
         for name, value in self._earlier_flags().items():
             if flags.get(name) != value:
@@ -38,6 +37,12 @@ class JobBatches:
                     f"and delete {self._store}."
                 )
         return True
+
+    async def refuse_if_any(self) -> None:
+        if (await self._count())[0]:
+            raise ValueError(
+                f"An earlier run left batches. Add --batch to collect them, or delete {self._store}."
+            )
 
     def open(self, provider: Provider, arguments: argparse.Namespace, schema: object) -> Batched:
         write_document(self._flags, _FORMAT, 1, {"flags": _flags(provider, arguments, schema)})
@@ -80,5 +85,5 @@ class JobBatches:
 
 def _flags(provider: Provider, arguments: argparse.Namespace, schema: object) -> dict[str, Any]:
     names = ("prompt", "system", "max_tokens", "temperature", "effort")
-    flags = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in names}
+    flags = {flag(name): getattr(arguments, name) for name in names}
     return {"--model": provider.model, "server": provider.endpoint, "--schema": schema} | flags

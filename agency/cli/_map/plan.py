@@ -82,6 +82,15 @@ class Plan:
                 path = None if file is None else Path(os.fsdecode(file))
                 yield Job(position, Row(json.loads(key), prompt, path, error=error), asked)
 
+    def unanswered_row(self, key: str | int, asked: str) -> Job | None:
+        """Return the row that a late answer is for: its own if it still asks that, else one that moved."""
+        select = "SELECT position, key, record FROM rows WHERE hash = ? AND"
+        found = self._database.execute(f"{select} key = ?", (asked, json.dumps(key))).fetchone()
+        if found is None:
+            self._database.execute("CREATE INDEX IF NOT EXISTS to_do ON rows (hash) WHERE record IS NULL")
+            found = self._database.execute(f"{select} record IS NULL LIMIT 1", (asked,)).fetchone()
+        return None if found is None or found[2] else Job(found[0], Row(json.loads(found[1])), asked)
+
     def add(self, position: int, record: Record) -> None:
         self._database.execute(
             "UPDATE rows SET record = ? WHERE position = ?", (json.dumps(record), position)

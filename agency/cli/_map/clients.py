@@ -1,0 +1,62 @@
+"""The stack and the agent that answer rows, in `agency map` and in `agency worker`."""
+
+import argparse
+
+from agency import (
+    Agent,
+    Budget,
+    Cached,
+    Client,
+    DiskCache,
+    Options,
+    OutputError,
+    Quota,
+    RateLimiting,
+    Reply,
+    Request,
+    Retrying,
+    Usage,
+)
+from agency._metering.backend import describe
+from agency.providers._base import Provider
+from agency.wrappers._base import Wrapper
+
+
+class WholeAnswers(Wrapper):
+    """Fails a row whose text is cut, refused or empty, so that it does not count as done."""
+
+    async def complete(self, request: Request) -> Reply:
+        reply = await self.client.complete(request)
+        if request.output_schema is not None:  # The agent checks a value itself.
+            return reply
+        text = reply.message.text
+        if reply.finish == "length":
+            raise OutputError(f"The answer was cut at the token limit. Raise --max-tokens. It was: {text}")
+        if reply.finish == "refusal" or not text.strip():
+            raise OutputError(f"The model gave no answer. {text}".strip())
+        return reply
+
+
+def check_priced(provider: Provider, arguments: argparse.Namespace) -> None:
+    if arguments.budget is not None and describe(provider).price(Request(), Usage(1, 1), {}) is None:
+        raise ValueError(f"No price is known for {provider.model}, so --budget cannot be kept.")
+
+
+def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:
+    """Add the flags' limits, which those who have the same `--store` and this name share."""
+    if arguments.budget is not None:
+        client = Budget(client, usd=arguments.budget, store=arguments.store, name=name)
+    requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
+    if requests or tokens:
+        client = RateLimiting(
+            client, quota=Quota(requests=requests, tokens=tokens, store=arguments.store, name=name)
+        )
+    client = Retrying(client, attempts=3)  # With no deadline, which a batch or a quota's queue would pass.
+    return Cached(client, DiskCache(arguments.cache)) if arguments.cache else client
+
+
+def row_agent(client: Client, system: str | None, options: Options) -> Agent:
+    agent = Agent("map", client=client, **options)
+    if system:
+        agent.system(system)
+    return agent

@@ -1,0 +1,72 @@
+"""Which workflows hold a job's rows. It is kept beside the output until they have been collected."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from agency._storage.files import read_document, write_document
+from agency.errors import FormatError
+
+_FORMAT = "agency-map-workflows"
+_RESERVED_AT_ONCE = 50
+
+
+class SentRows:
+    """The workflows are numbered, and those from `first` to before `end` may exist and are not yet collected.
+
+    Attributes:
+        job: What their ids begin with.
+        flags: What they were sent with.
+    """
+
+    def __init__(self, out: Path) -> None:
+        self.path = out.with_name(f".{out.name}.workflows.json")
+        self.start_job({})
+        if self.path.exists():
+            document = read_document(self.path, _FORMAT, 1, "a file of agency map")
+            try:
+                self.job, self.flags = str(document["job"]), dict(document["flags"])
+                self._first, self._end = int(document["first"]), int(document["end"])
+            except (KeyError, TypeError, ValueError):
+                raise FormatError(f"{self.path} is damaged: a field is missing or wrong.") from None
+
+    def __len__(self) -> int:
+        return self._end - self._first
+
+    def refuse_if_any(self) -> None:
+        if self:
+            raise ValueError(
+                "An earlier run left rows with Temporal. Add --temporal to collect them, or delete "
+                f"{self.path}."
+            )
+
+    def start_job(self, flags: Mapping[str, Any]) -> None:
+        self.job, self.flags = f"agency-map-{os.urandom(8).hex()}", dict(flags)
+        self._first = self._end = self._next = 0
+
+    def new_id(self) -> str:
+        """Return the id for one more workflow, once a later run is sure to look for it."""
+        if self._next == self._end:
+            self._end += _RESERVED_AT_ONCE
+            self._save()
+        self._next += 1
+        return f"{self.job}-{self._next - 1}"
+
+    def end_sending(self) -> None:
+        self._end = self._next
+        self._save()
+
+    def ids(self) -> Iterator[str]:
+        return (f"{self.job}-{number}" for number in range(self._first, self._end))
+
+    def collected_first(self) -> None:
+        self._first += 1
+        self._save()
+
+    def _save(self) -> None:
+        if self:
+            fields = {"job": self.job, "flags": self.flags, "first": self._first, "end": self._end}
+            write_document(self.path, _FORMAT, 1, fields)
+        else:
+            self.path.unlink(missing_ok=True)

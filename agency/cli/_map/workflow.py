@@ -1,0 +1,112 @@
+"""What workers run for `agency map --temporal`: a workflow for some rows, and an activity for each row.
+
+The answers stay in the workflow's history, where the command reads them. Runs in flight hold these payloads,
+so they may only gain fields.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.client import Client as TemporalClient
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.envconfig import ClientConfig
+
+from agency import AgencyError, Client, Message, Options, RequestError
+from agency.bulk import FATAL_ERRORS
+from agency.cli._map.clients import WholeAnswers, row_agent
+from agency.cli._map.writer import error_text
+from agency.temporal import AgencyPlugin
+from agency.temporal._activities import heartbeats
+from agency.temporal._calls import TIMEOUTS
+from agency.temporal._payloads import LARGEST_INLINE, Fields, decode, encode, error_to_dict, too_large
+
+logger = logging.getLogger("agency.temporal")
+
+_ANSWER_ROW = "agency.answer_row"
+_ATTEMPTS = 5  # Only after a worker has died. Its stack retries what else can be.
+
+
+async def connect(address: str, plugin: AgencyPlugin) -> TemporalClient:
+    """The namespace, TLS and any API key come from Temporal's own environment variables and profile."""
+    options = ClientConfig.load_client_connect_config()
+    options["target_host"], options["plugins"] = address, [plugin]
+    try:
+        return await TemporalClient.connect(**options)
+    except RuntimeError as error:
+        raise AgencyError(f"Cannot reach Temporal at {address}: {error}") from None
+
+
+@workflow.defn(name="agency.map", sandboxed=False)
+class MapRows:
+    @workflow.run
+    async def run(self, value: RawValue) -> None:
+        shared, rows = decode(value)
+        started = [
+            workflow.start_activity(
+                _ANSWER_ROW,
+                encode(shared, [row]),
+                result_type=RawValue,
+                retry_policy=RetryPolicy(maximum_attempts=_ATTEMPTS),
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+                **TIMEOUTS,
+            )
+            for row in rows
+        ]
+        await asyncio.gather(*started, return_exceptions=True)
+
+
+class RowAnswerer:
+    """Answers rows with a worker's client. `model` is its `--model`, and a job's options replace its own."""
+
+    def __init__(self, client: Client, model: str, options: Options, *, has_store: bool) -> None:
+        self._client = WholeAnswers(client)
+        self._model = model
+        self._options = options
+        self._has_store = has_store
+        self._stopped: dict[str, Fields] = {}  # By job, the error that none of its other rows would escape.
+
+    @activity.defn(name=_ANSWER_ROW)
+    async def answer_row(self, value: RawValue) -> RawValue:
+        shared, [row] = decode(value)
+        async with heartbeats():
+            answering = asyncio.create_task(self._answer(shared, row))
+            try:
+                outcome = await asyncio.shield(answering)
+            except asyncio.CancelledError:
+                if not ((why := activity.cancellation_details()) and why.cancel_requested):
+                    answering.cancel()
+                    with suppress(asyncio.CancelledError):
+                        await answering
+                    raise
+                outcome = await answering  # The job is ending, but this call is being paid for.
+        name = {"key": row["key"], "hash": row["hash"]}
+        result = encode(name | outcome)
+        if not self._has_store and (size := len(result.payload.data)) > LARGEST_INLINE:
+            return encode(name | {"error": str(too_large("The answer", size)), "usd": outcome["usd"]})
+        return result
+
+    async def _answer(self, shared: Fields, row: Fields) -> Fields:
+        job = shared["job"]
+        if shared["model"] not in (None, self._model):
+            mismatch = RequestError(f"The job is for {shared['model']}, but a worker has {self._model}.")
+            self._stopped[job] = error_to_dict(mismatch)
+        if job in self._stopped:
+            return {"stop": self._stopped[job]}
+        options: Any = self._options | shared["options"]
+        agent = row_agent(self._client, shared["system"], options)
+        agent.append(Message.from_dict(row["message"]))
+        try:
+            outcome = {"value": await agent.respond(output=shared["schema"])}
+        except FATAL_ERRORS as error:
+            return {"stop": self._stopped.setdefault(job, error_to_dict(error))}
+        except AgencyError as error:
+            outcome = {"error": error_text(error)}
+        except Exception as error:
+            logger.exception(
+                "A row failed."
+            )  # Its message may hold a key, so the history gets only its type.
+            outcome = {"error": f"The worker failed with {type(error).__name__}."}
+        return outcome | {"usd": agent.last_turn.usd if agent.last_turn else 0.0}

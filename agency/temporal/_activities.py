@@ -1,0 +1,170 @@
+"""The worker's side: the activities that call the real clients and tools."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import activity
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from agency._metering.backend import layers
+from agency._metering.recorder import Recorder, complete_and_record
+from agency._util.loops import cancel_and_wait
+from agency.client import Client, Request
+from agency.errors import AgencyError, ScriptError, TransientError, WorkflowSetupError
+from agency.messages import ToolCall
+from agency.temporal._payloads import (
+    COMPLETE,
+    LARGEST_INLINE,
+    REJECT_CACHED,
+    RUN_TOOL,
+    Fields,
+    decode,
+    encode,
+    error_to_dict,
+    too_large,
+)
+from agency.temporal._tool import with_fixed_arguments
+from agency.tools.tool import Tool
+from agency.wrappers.cached import reject_cached
+from agency.wrappers.retrying import Retrying
+
+logger = logging.getLogger("agency.temporal")
+
+T = TypeVar("T")
+
+_HEARTBEAT_SECONDS = 1.0
+
+
+class Activities:
+    def __init__(self, clients: Mapping[str, Client], tools: Mapping[str, Tool], *, has_store: bool) -> None:
+        self._clients = clients
+        self._tools = tools
+        self._has_store = has_store
+
+    @activity.defn(name=COMPLETE)
+    async def complete(self, value: RawValue) -> RawValue:
+        return await self._run(self._complete, value)
+
+    @activity.defn(name=RUN_TOOL)
+    async def run_tool(self, value: RawValue) -> RawValue:
+        return await self._run(self._run_tool, value)
+
+    @activity.defn(name=REJECT_CACHED)
+    async def reject_cached(self, value: RawValue) -> RawValue:
+        return await self._run(self._reject_cached, value)
+
+    async def _complete(self, fields: Fields, messages: list[Fields]) -> Fields:
+        client = _named("client", fields["client"], self._clients)
+        request = Request.from_dict(fields["request"] | {"messages": messages})
+        with Recorder() as recorder:
+            reply = await complete_and_record(client, request)
+        last = recorder.last_success
+        return {"reply": reply.to_dict(), "cache_keys": last.cache_keys if last else ()}
+
+    async def _run_tool(self, fields: Fields, _messages: list[Fields]) -> Fields:
+        tool = _named("tool", fields["tool"], self._tools)
+        try:
+            tool = with_fixed_arguments(tool, fields["fixed"])
+        except TypeError as error:
+            raise WorkflowSetupError(f"The worker's tool differs from the workflow's. {error}") from None
+        if unbound := tool.schema.get("properties", {}).keys() & fields["bound"]:
+            raise WorkflowSetupError(
+                f"The workflow binds {min(unbound)!r} of the tool {tool.name!r} with partial, which does not "
+                "reach the worker. Bind it there too, or use durable_tool(tool, arguments={...})."
+            )
+        result = await tool.answer(ToolCall("call", tool.name, fields["arguments"]))
+        return {"result": result.to_dict()}
+
+    async def _reject_cached(self, fields: Fields, _messages: list[Fields]) -> Fields:
+        await reject_cached(_named("client", fields["client"], self._clients), fields["keys"])
+        return {}
+
+    async def _run(
+        self, work: Callable[[Fields, list[Fields]], Awaitable[Fields]], value: RawValue
+    ) -> RawValue:
+        """Do the work with heartbeats, and report its attempts with its result or its error."""
+        attempts = _Attempts()
+        fields: Fields = {}
+        try:
+            fields, messages = decode(value)
+            if "refusal" in fields:
+                raise WorkflowSetupError(fields["refusal"])
+            with attempts.recorder:
+                async with heartbeats(attempts.to_list):
+                    outcome = await work(fields, messages)
+            result = encode(outcome | {"attempts": attempts.to_list()}, for_workers=True)
+            if not self._has_store and len(result.payload.data) > LARGEST_INLINE:
+                raise too_large("The result", len(result.payload.data))
+            return result
+        except (AgencyError, ScriptError) as error:
+            failure = self._failure(error, fields, attempts)
+        except Exception as error:
+            # Its message may hold a key, so the history gets only its type.
+            logger.exception("The activity %s failed.", activity.info().activity_type)
+            unknown = AgencyError(f"The call failed with {type(error).__name__}. See the worker's log.")
+            failure = self._failure(unknown, fields, attempts)
+        raise failure  # Out here it has no cause, which Temporal would put into the history.
+
+    def _failure(self, error: Exception, fields: Fields, attempts: "_Attempts") -> ApplicationError:
+        stack = layers(self._clients.get(fields.get("client", "")))
+        may_retry = isinstance(error, TransientError) and not any(isinstance(c, Retrying) for c in stack)
+        # Temporal takes a delay in place of its own backoff, so a short one must not replace a longer.
+        asked = getattr(error, "retry_after", None) or 0
+        wait = max(asked, min(2 ** (activity.info().attempt - 1), 60)) if asked else None
+        activity.heartbeat(attempts.to_list())  # The next attempt reads it.
+        data = error_to_dict(error)
+        return ApplicationError(
+            data["message"],
+            {"error": data, "attempts": attempts.to_list()},
+            type=data["type"],
+            non_retryable=not may_retry,
+            next_retry_delay=None if wait is None else timedelta(seconds=wait),
+            category=ApplicationErrorCategory.BENIGN,  # The workflow gets it, so the SDK need not log it.
+        )
+
+
+class _Attempts:
+    """The model calls of one activity, with those that its earlier starts left in a heartbeat."""
+
+    def __init__(self) -> None:
+        info = activity.info()
+        self.recorder = Recorder(isolated=True)
+        self._earlier: list[Fields] = list(info.heartbeat_details[0]) if info.heartbeat_details else []
+        # The time in the queue and in Temporal's backoff, by the server's clock.
+        elapsed = (info.started_time - info.scheduled_time).total_seconds()
+        spent = sum(call["waited"] + call["seconds"] for call in self._earlier)
+        self.recorder.unclaimed_wait = max(0.0, elapsed - spent)
+
+    def to_list(self) -> list[Fields]:
+        calls = [attempt.record().to_dict() for attempt in self.recorder.attempts]
+        return self._earlier + calls
+
+
+@asynccontextmanager
+async def heartbeats(*details: Callable[[], Any]) -> AsyncIterator[None]:
+    """Tell Temporal that this activity is alive, which is also how it learns of a cancellation."""
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            activity.heartbeat(*(detail() for detail in details))
+
+    task = asyncio.create_task(beat())
+    try:
+        yield
+    finally:
+        await cancel_and_wait(task)
+
+
+def _named(kind: str, name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise WorkflowSetupError(
+            f"The worker has no {kind} {name!r}. Add it to AgencyPlugin({kind}s=...), which has: "
+            f"{', '.join(known) or 'none'}."
+        )
+    return known[name]

@@ -1,0 +1,148 @@
+"""Keeping large payloads out of a workflow's history, as a driver for the SDK's external storage.
+
+A payload is cut into pieces between its messages, and each piece is kept once for a workflow, under its hash.
+The history holds the hash of the list of those hashes.
+"""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Mapping, Sequence
+
+from temporalio.api.common.v1 import Payload
+from temporalio.converter import (
+    StorageDriver,
+    StorageDriverClaim,
+    StorageDriverRetrieveContext,
+    StorageDriverStoreContext,
+)
+
+from agency._storage.database import Database
+from agency._storage.redis import REDIS_SCHEMES, AsyncRedis
+from agency.errors import FormatError
+from agency.temporal._payloads import SEPARATOR
+
+_VERSION = "1"
+_HASH_BYTES = 32
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS payloads (
+    workflow TEXT, hash BLOB, data BLOB NOT NULL, PRIMARY KEY (workflow, hash)
+)
+"""
+
+
+class PayloadStore(StorageDriver):
+    def __init__(self, where: str | os.PathLike[str]) -> None:
+        name = os.fspath(where)
+        if not name.startswith(REDIS_SCHEMES) and ("://" in name or name in ("", ":memory:")):
+            raise ValueError("store must be a file's path or a redis:// URL.")
+        self._pieces = _RedisPieces(name) if name.startswith(REDIS_SCHEMES) else _FilePieces(name)
+
+    def name(self) -> str:
+        return "agency"
+
+    def type(self) -> str:
+        return "agency"
+
+    async def store(
+        self, context: StorageDriverStoreContext, payloads: Sequence[Payload]
+    ) -> list[StorageDriverClaim]:
+        target, claims = context.target, []
+        workflow = f"{target.namespace}/{target.id}" if target else f"{context.namespace}/"
+        for payload in payloads:
+            # The data is apart from the metadata, or its length would be in the first piece.
+            head = Payload(metadata=payload.metadata).SerializeToString(deterministic=True)
+            pieces = [head, *payload.data.split(SEPARATOR)]
+            hashes = [_hash(piece) for piece in pieces]
+            index = b"".join(hashes)
+            await self._pieces.add(
+                workflow, dict(zip([*hashes, _hash(index)], [*pieces, index], strict=True))
+            )
+            claims.append(
+                StorageDriverClaim({"version": _VERSION, "workflow": workflow, "index": _hash(index).hex()})
+            )
+        return claims
+
+    async def retrieve(
+        self, context: StorageDriverRetrieveContext, claims: Sequence[StorageDriverClaim]
+    ) -> list[Payload]:
+        payloads = []
+        for claim in (each.claim_data for each in claims):
+            if claim["version"] != _VERSION:
+                raise FormatError("A newer release has stored this payload. Upgrade agency-llm.")
+            [index] = await self._read(claim["workflow"], [bytes.fromhex(claim["index"])])
+            hashes = [index[start : start + _HASH_BYTES] for start in range(0, len(index), _HASH_BYTES)]
+            head, *pieces = await self._read(claim["workflow"], hashes)
+            payloads.append(Payload(metadata=Payload.FromString(head).metadata, data=SEPARATOR.join(pieces)))
+        return payloads
+
+    async def delete(self, namespace: str, workflow_id: str) -> None:
+        await self._pieces.delete(f"{namespace}/{workflow_id}")
+
+    async def aclose(self) -> None:
+        await self._pieces.aclose()
+
+    async def _read(self, workflow: str, hashes: Sequence[bytes]) -> list[bytes]:
+        pieces = [piece for piece in await self._pieces.read(workflow, hashes) if piece is not None]
+        if len(pieces) < len(hashes):
+            raise FormatError(f"The store lacks a payload of {workflow}. All workers need the same store.")
+        return pieces
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+class _FilePieces:
+    def __init__(self, path: str) -> None:
+        self._database = Database(path, "payloads", int(_VERSION), _SCHEMA)
+
+    async def add(self, workflow: str, pieces: Mapping[bytes, bytes]) -> None:
+        rows = [(workflow, key, data) for key, data in pieces.items()]
+        await self._database.write(
+            lambda db: db.executemany("INSERT OR IGNORE INTO payloads VALUES (?, ?, ?)", rows)
+        )
+
+    async def read(self, workflow: str, hashes: Sequence[bytes]) -> list[bytes | None]:
+        def select(database: sqlite3.Connection) -> list[bytes | None]:
+            statement = "SELECT data FROM payloads WHERE workflow = ? AND hash = ?"
+            return [(database.execute(statement, (workflow, key)).fetchone() or [None])[0] for key in hashes]
+
+        return await self._database.read(select)
+
+    async def delete(self, workflow: str) -> None:
+        await self._database.execute("DELETE FROM payloads WHERE workflow = ?", workflow)
+
+    async def aclose(self) -> None:
+        await self._database.aclose()
+
+
+class _RedisPieces:
+    def __init__(self, url: str) -> None:
+        self._redis = AsyncRedis(
+            url, feature="A redis:// store", consequence="so large messages are out of reach"
+        )
+
+    async def add(self, workflow: str, pieces: Mapping[bytes, bytes]) -> None:
+        async with self._redis.connected() as client:
+            asking = client.pipeline(transaction=False)
+            for key in pieces:
+                asking.hexists(_redis_key(workflow), key)
+            exists = await asking.execute()
+            if new := {key: pieces[key] for key, found in zip(pieces, exists, strict=True) if not found}:
+                await client.hset(_redis_key(workflow), mapping=new)
+
+    async def read(self, workflow: str, hashes: Sequence[bytes]) -> list[bytes | None]:
+        async with self._redis.connected() as client:
+            return list(await client.hmget(_redis_key(workflow), hashes))
+
+    async def delete(self, workflow: str) -> None:
+        async with self._redis.connected() as client:
+            await client.delete(_redis_key(workflow))
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+
+def _redis_key(workflow: str) -> str:
+    return f"agency:payloads:{workflow}"

@@ -1,0 +1,110 @@
+"""A tool that a workflow calls and a worker runs."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from agency._turn.state import INTERRUPTED
+from agency.client import HostedTool, ToolSpec
+from agency.errors import ToolError
+from agency.messages import Attachment, Message
+from agency.temporal._calls import WorkerLost, call_activity
+from agency.temporal._payloads import RUN_TOOL
+from agency.tools._results import as_json
+from agency.tools.tool import FunctionTool, Tool, as_tools
+
+_IDEMPOTENT_ATTEMPTS = 5
+
+
+def durable_tool(
+    tool: Callable[..., Any] | ToolSpec,
+    *,
+    idempotent: bool = False,
+    arguments: Mapping[str, Any] | None = None,
+    task_queue: str | None = None,
+) -> Tool:
+    """Return a tool whose calls are activities. The worker's tool of the same name runs them.
+
+    A call is started at most once. If its worker dies, the model is told "interrupted; may have taken
+    effect". The worker's tool checks the arguments, and its `timeout` and `max_chars` apply.
+
+    Args:
+        tool: A function or a `Tool`, as in `AgencyPlugin(tools=...)`. Only its name, description and schema
+            are read, so a `ToolSpec` will do for one that exists on the worker alone.
+        idempotent: Says that running it twice does no harm, so a call whose worker died is started again.
+        arguments: JSON values for some of a function's parameters, such as the user's id. The model neither
+            sees nor sets them. They are in the workflow's history.
+        task_queue: Where the workers with that tool listen. The default is the workflow's own queue.
+    """
+    if isinstance(tool, DurableTool):
+        raise TypeError(f"The tool {tool.name!r} is durable already.")
+    if isinstance(tool, ToolSpec) and not isinstance(tool, Tool | HostedTool):
+        tool = Tool(name=tool.name, description=tool.description, schema=tool.schema, run=dict)
+    [real] = as_tools([tool])
+    fixed = dict(arguments or {})
+    fields = {"tool": real.name, "fixed": fixed, "bound": _bound_names(real.run)}
+    attempts = _IDEMPOTENT_ATTEMPTS if idempotent else 1
+    return DurableTool(with_fixed_arguments(real, fixed), fields, attempts, task_queue)
+
+
+def with_fixed_arguments(tool: Tool, arguments: Mapping[str, Any]) -> Tool:
+    if not arguments:
+        return tool
+    if not isinstance(tool, FunctionTool):
+        raise TypeError(f"arguments= needs a tool that is made from a function, which {tool.name!r} is not.")
+    if unknown := arguments.keys() - tool.schema["properties"].keys():
+        raise TypeError(f"The tool {tool.name!r} has no parameter {min(unknown)!r}.")
+    return FunctionTool(
+        partial(tool.run, **arguments),
+        name=tool.name,
+        description=tool.description,
+        timeout=tool.timeout,
+        max_chars=tool.max_chars,
+    )
+
+
+class DurableTool(Tool):
+    def __init__(self, real: Tool, fields: Mapping[str, Any], attempts: int, task_queue: str | None) -> None:
+        async def run(**arguments: Any) -> Any:
+            return await self._send(as_json(arguments))
+
+        self._real, self._fields, self._run = real, fields, run
+        self._call = partial(call_activity, attempts=attempts, task_queue=task_queue, summary=real.name)
+        about: dict[str, Any] = {"name": real.name, "description": real.description, "schema": real.schema}
+        super().__init__(**about, run=run, timeout=None, max_chars=sys.maxsize)
+
+    async def invoke(self, arguments: str) -> Any:
+        if self.run is self._run and self.schema is self._real.schema and self.timeout is None:
+            return await self._send(arguments)
+        return await super().invoke(arguments)  # `dataclasses.replace` has added a rule.
+
+    async def _send(self, arguments: str) -> str | list[str | Attachment]:
+        try:
+            result = await self._call(RUN_TOOL, {**self._fields, "arguments": arguments})
+        except WorkerLost:
+            raise ToolError(INTERRUPTED) from None
+        message = Message.from_dict(result["result"])
+        if message.is_error:
+            raise ToolError(message.text.removeprefix("Error: "))
+        return [message.text, *message.attachments] if message.attachments else message.text
+
+    # With these two, `approve` is shown the arguments as the worker will read them.
+    def _reread(self, arguments: str) -> str:
+        return self._real._reread(arguments)  # noqa: SLF001
+
+    def _validate(self, arguments: str) -> dict[str, Any]:
+        self._real._validate(arguments)  # noqa: SLF001
+        return (
+            dict(json.loads(arguments)) if self.schema is self._real.schema else super()._validate(arguments)
+        )
+
+
+def _bound_names(function: Callable[..., Any]) -> list[str]:
+    """Return the parameters that `functools.partial` has bound. Their values may be secrets."""
+    if not isinstance(function, partial):
+        return []
+    positional = inspect.signature(function.func).bind_partial(*function.args).arguments
+    return [*positional, *function.keywords, *_bound_names(function.func)]
