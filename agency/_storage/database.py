@@ -3,11 +3,11 @@
 import os
 import sqlite3
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from agency._storage.sqlite import connect, transaction
 from agency._util.worker import WorkerThread
@@ -52,6 +52,11 @@ class Database:
     async def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
         """Run one statement, and return its rows."""
         return await self._submit(lambda connection: connection.execute(statement, values).fetchall())
+
+    async def execute_many(self, statement: str, rows: Iterable[Any]) -> None:
+        """Run one statement for each row, in one transaction."""
+        # A cursor must not leave the thread: freeing it resets its statement, which may be in use again.
+        await self.write(lambda connection: connection.executemany(statement, rows).close())
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run a function that sees the database as it was at one moment."""

@@ -99,9 +99,7 @@ class _FilePieces:
 
     async def add(self, workflow: str, pieces: Mapping[bytes, bytes]) -> None:
         rows = [(workflow, key, data) for key, data in pieces.items()]
-        await self._database.write(
-            lambda db: db.executemany("INSERT OR IGNORE INTO payloads VALUES (?, ?, ?)", rows)
-        )
+        await self._database.execute_many("INSERT OR IGNORE INTO payloads VALUES (?, ?, ?)", rows)
 
     async def read(self, workflow: str, hashes: Sequence[bytes]) -> list[bytes | None]:
         def select(database: sqlite3.Connection) -> list[bytes | None]:

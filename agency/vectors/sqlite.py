@@ -57,8 +57,7 @@ class SQLiteStore(Store):
 
     async def delete(self, ids: Iterable[str], *, scope: str = "") -> None:
         """Remove records. An id that is not there is ignored."""
-        keys = [(scope, id) for id in ids]
-        await self._database.write(lambda database: database.executemany(_DELETE, keys).rowcount)
+        await self._database.execute_many(_DELETE, [(scope, id) for id in ids])
 
     async def _signature(self) -> tuple[str, int] | None:
         return await self._database.read(_read_signature)

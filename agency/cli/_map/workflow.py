@@ -105,8 +105,7 @@ class RowAnswerer:
         except AgencyError as error:
             outcome = {"error": error_text(error)}
         except Exception as error:
-            logger.exception(
-                "A row failed."
-            )  # Its message may hold a key, so the history gets only its type.
+            # Its message may hold a key, so the history gets only its type.
+            logger.exception("A row failed.")
             outcome = {"error": f"The worker failed with {type(error).__name__}."}
         return outcome | {"usd": agent.last_turn.usd if agent.last_turn else 0.0}

@@ -32,9 +32,7 @@ class Purposes:
         if new := [purpose for purpose in purposes if purpose not in known]:
             known |= zip(new, await self._embed(new), strict=True)
             added = [(model, purpose, known[purpose].tobytes()) for purpose in new]
-            await self._database.write(
-                lambda db: db.executemany("REPLACE INTO purposes VALUES (?, ?, ?)", added)
-            )
+            await self._database.execute_many("REPLACE INTO purposes VALUES (?, ?, ?)", added)
         scores = np.stack([known[purpose] for purpose in purposes]) @ query
         return int(scores.argmax()), float(scores.max())
 

@@ -89,7 +89,7 @@ class MicroagentStore:
         return [child for child in children if not child.demoted]
 
     async def add(self, agents: Iterable[Microagent]) -> None:
-        await self._database.write(lambda connection: connection.executemany(_INSERT, map(asdict, agents)))
+        await self._database.execute_many(_INSERT, map(asdict, agents))
 
     async def add_starters(self) -> None:
         """Add each starter that this database has never had."""

@@ -125,7 +125,7 @@ class BatchStore:
     async def add_results(self, results: Sequence[tuple[str, LineResult]]) -> None:
         rows = [(json.dumps(result), "reply" not in result, line) for line, result in results]
         statement = "UPDATE batch_lines SET result = ?, failed = ? WHERE id = ? AND result IS NULL"
-        await self._database.write(lambda connection: connection.executemany(statement, rows).close())
+        await self._database.execute_many(statement, rows)
 
     async def end(self, tag: str) -> None:
         def mark(connection: sqlite3.Connection) -> None:
