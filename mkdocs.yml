@@ -41,6 +41,7 @@ nav:
       - memory.md
       - bulk.md
       - batches.md
+      - durable.md
       - vectors.md
       - production.md
       - testing.md
@@ -67,5 +68,6 @@ nav:
       - api/memory.md
       - api/vectors.md
       - api/tools.md
+      - api/temporal.md
       - api/systems.md
       - api/testing.md

@@ -16,9 +16,9 @@ from agency.testing import FakeServer, Fault, ScriptedClient
 from support.helpers import ROOT, run_python
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
-]
+# tests/temporal/test_durable_manual.py runs what is in durable.md, with the servers that it needs.
+MANUAL = [page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "durable.md"]
+PAGES = [page for page in [ROOT / "README.md", *MANUAL] if BLOCK.search(page.read_text())]
 
 # What the model says first on a page. After that it always says "Fine."
 SCRIPTS = {
@@ -82,7 +82,7 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch, request):
 
 COMMANDS = [
     shlex.split(line, comments=True)
-    for page in sorted(ROOT.glob("docs/*.md"))
+    for page in MANUAL
     for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     for line in re.findall(r"(?:^|\| )agency (.*)", block, re.MULTILINE)
 ]
