@@ -26,6 +26,11 @@ def refuse_in_workflow(what: str, instead: str) -> None:
         raise WorkflowSetupError(f"{what} cannot run in a workflow. {instead}")
 
 
+def is_io_in_workflow(error: BaseException) -> bool:
+    """Temporal's sandbox raises the first, and its event loop the second for a socket or a thread."""
+    return in_workflow() and isinstance(error, sdk.NondeterminismError | NotImplementedError)
+
+
 def monotonic() -> float:
     return float(sdk.time()) if in_workflow() else time.monotonic()
 

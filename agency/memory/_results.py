@@ -7,7 +7,6 @@ from agency._util.text import one_line, shorten
 from agency.client import ToolSpec
 from agency.messages import Message, ToolCall, attachment_note
 from agency.tokens import MessageCounter
-from agency.tools.human import Human
 
 CLEARED = "[Result cleared to save room. Calling {name}({arguments}) would run it again.]"
 
@@ -22,7 +21,7 @@ def cleared_results(history: Sequence[Message], tools: Sequence[ToolSpec]) -> di
     What a person said cannot be fetched again. So an answer to `Human` stays, and so does the start of an
     error, which may be the reason for declining a call.
     """
-    asks_a_person = {tool.name for tool in tools if isinstance(tool, Human)}
+    asks_a_person = {tool.name for tool in tools if getattr(tool, "_asks_a_person", False)}
     notes: dict[int, Message] = {}
     calls: list[ToolCall] = []
     for index, message in enumerate(history):

@@ -51,6 +51,7 @@ class Provider(RecordsOwnAttempts, ABC):
         timeout: float,
         prices: Prices | None,
     ) -> None:
+        refuse_client_in_workflow(self)
         check_number("timeout", timeout)
         self.endpoint = target.endpoint
         self.model = model

@@ -92,8 +92,8 @@ class Activities:
         fields: Fields = {}
         try:
             fields, messages = decode(value)
-            if "refusal" in fields:
-                raise WorkflowSetupError(fields["refusal"])
+            if "fail_with" in fields:
+                raise WorkflowSetupError(fields["fail_with"])
             with attempts.recorder:
                 async with heartbeats(attempts.to_list):
                     outcome = await work(fields, messages)

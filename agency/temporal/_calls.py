@@ -12,10 +12,20 @@ from temporalio.common import RawValue, RetryPolicy
 from agency._metering.attempt import Attempt
 from agency._metering.backend import describe
 from agency._metering.recorder import record_attempt
+from agency._util.workflows import own_cache
 from agency.client import Request, Usage
-from agency.errors import RequestError, TransientError, WorkflowSetupError
+from agency.errors import TransientError, WorkflowSetupError
+from agency.messages import Message
 from agency.record import CallRecord
-from agency.temporal._payloads import LARGEST_INLINE, Fields, decode, encode, error_from_dict, too_large
+from agency.temporal._payloads import (
+    LARGEST_INLINE,
+    USE_A_STORE,
+    Fields,
+    decode,
+    encode,
+    error_from_dict,
+    too_large,
+)
 
 HAS_STORE = "agency.has_store"
 
@@ -26,6 +36,9 @@ TIMEOUTS: dict[str, Any] = {
 }
 
 _LARGEST_HISTORY = 45_000_000  # Temporal terminates a workflow whose history passes 50 MB.
+_LARGEST_TASK = 3_800_000  # And one that sends 4 MB in one workflow task.
+
+_bytes_by_task: dict[int, int] = {}
 
 
 class WorkerLost(TransientError):
@@ -36,14 +49,11 @@ class ReportedAttempt(Attempt):
     """An attempt that a worker has made and priced."""
 
     def __init__(self, data: Mapping[str, Any], started: float) -> None:
-        super().__init__(describe(None), Request(), started, TransientError())
+        super().__init__(describe(None), Request(), started, TransientError())  # A blank, to fill in.
         self.agent, self.purpose, self.outcome = data["agent"] or None, data["purpose"], data["outcome"]
         self.asked_model, self.error = data.get("model"), data.get("error")
-        self.usage, self.waited, self.seconds = (
-            Usage.from_dict(data["usage"]),
-            data["waited"],
-            data["seconds"],
-        )
+        self.usage = Usage.from_dict(data["usage"])
+        self.waited, self.seconds = data["waited"], data["seconds"]
         self._usd = data.get("usd")
 
     def price(self, usage: Usage, prices: Mapping[str, Any]) -> float | None:
@@ -56,7 +66,7 @@ class ReportedAttempt(Attempt):
 async def call_activity(
     name: str,
     fields: Mapping[str, Any],
-    messages: Sequence[Mapping[str, Any]] = (),
+    messages: Sequence[Message] = (),
     *,
     attempts: int,
     task_queue: str | None,
@@ -85,23 +95,38 @@ async def call_activity(
     return outcome
 
 
-def _payload(fields: Mapping[str, Any], messages: Sequence[Mapping[str, Any]]) -> RawValue:
-    """Return the activity's input, or one that has it fail.
+def _payload(fields: Mapping[str, Any], messages: Sequence[Message]) -> RawValue:
+    """Return the activity's input, or one that makes it fail.
 
-    Raising here would break a replay on a worker that has since been given a store.
+    Temporal does not compare a replay's inputs with the first run's, so a replay need not spend time on them.
+    It does compare which activities start, so this must not raise in one run and not in the other.
     """
+    if workflow.unsafe.is_replaying():
+        return _failing("This input was made in a replay.")
     try:
-        value = encode(fields, messages, for_workers=True)
+        value = encode(fields, [message.to_dict() for message in messages], for_workers=True)
     except (TypeError, ValueError) as error:
-        raise RequestError(f"What a workflow sends must be JSON values: {error}.") from None
-    has_store = workflow.extern_functions().get(HAS_STORE, bool)()
+        return _failing(f"What a workflow sends must be JSON values: {error}.")
+
+    has_store = HAS_STORE in workflow.extern_functions()
     size = 0 if has_store else len(value.payload.data)
     if size > LARGEST_INLINE:
-        return encode({"refusal": str(too_large("This request", size))})
-    if workflow.info().get_current_history_size() + size > _LARGEST_HISTORY:
+        return _failing(str(too_large("This request", size)))
+    sent, task = own_cache(_bytes_by_task), workflow.info().get_current_history_length()
+    together = sent.get(task, 0) + size
+    if together > _LARGEST_TASK:
+        return _failing(
+            f"Calls that start together have more than the 4 MB that Temporal takes. {USE_A_STORE}"
+        )
+    if workflow.info().get_current_history_size() + together > _LARGEST_HISTORY:
         advice = "" if has_store else " Or give every worker AgencyPlugin(store=...)."
-        return encode({"refusal": f"The workflow's history is near 50 MB. Continue as new sooner.{advice}"})
+        return _failing(f"The workflow's history is near 50 MB. Continue as new sooner.{advice}")
+    sent[task] = together
     return value
+
+
+def _failing(reason: str) -> RawValue:
+    return encode({"fail_with": reason})
 
 
 def _as_ours(cause: BaseException | None, started: float) -> BaseException:

@@ -1,10 +1,13 @@
 """The client of an agent that runs in a workflow."""
 
+import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from agency._metering.backend import RecordsOwnAttempts
-from agency._metering.recorder import Recorder
+from agency._metering.attempt import Attempt
+from agency._metering.backend import RecordsOwnAttempts, describe
+from agency._metering.recorder import Recorder, record_attempt
 from agency._util.checks import check_count
 from agency.client import Delta, Reply, Request
 from agency.errors import TransientError
@@ -13,7 +16,7 @@ from agency.temporal._payloads import COMPLETE, REJECT_CACHED
 
 
 class DurableClient(RecordsOwnAttempts):
-    """Makes each call as an activity, with one of the worker's clients. A finished call is never made again.
+    """Makes each call as an activity, with one of the worker's clients. A replay does not make it again.
 
     A reply arrives whole, so `stream` and `on_event` get its text in one piece.
 
@@ -40,11 +43,13 @@ class DurableClient(RecordsOwnAttempts):
 
     async def complete(self, request: Request) -> Reply:
         """Wait for a worker to answer. Our errors are raised as they were there."""
-        fields = request.to_dict()
-        messages = fields.pop("messages", ())
+        fields = {"client": self._name, "request": replace(request, messages=()).to_dict()}
         try:
             with Recorder() as recorder:
-                result = await self._call(COMPLETE, {"client": self._name, "request": fields}, messages)
+                result = await self._call(COMPLETE, fields, request.messages)
+        except asyncio.CancelledError as error:
+            record_attempt(Attempt(describe(self), request, recorder.started, error))
+            raise
         except WorkerLost as error:
             raise TransientError(str(error)) from None
         if result["cache_keys"] and recorder.last_success is not None:

@@ -25,6 +25,9 @@ REJECT_CACHED = "agency.reject_cached"
 FOR_WORKERS = "agency-for-workers"
 SEPARATOR = b"},\n{"
 LARGEST_INLINE = 1_900_000  # Temporal refuses a payload of over 2 MB.
+USE_A_STORE = (
+    "Give every worker a file or a Redis URL for large messages: AgencyPlugin(store=...), or --store."
+)
 
 _VERSION = 1
 _VERSION_KEY = "agency-version"
@@ -58,10 +61,7 @@ def decode(value: RawValue) -> tuple[Fields, list[Fields]]:
 
 
 def too_large(what: str, size: int) -> WorkflowSetupError:
-    return WorkflowSetupError(
-        f"{what} has {size / 1e6:.1f} MB, and Temporal takes 2 MB. Give every worker a file or a Redis URL "
-        "for large messages: AgencyPlugin(store=...), or --store."
-    )
+    return WorkflowSetupError(f"{what} has {size / 1e6:.1f} MB, and Temporal takes 2 MB. {USE_A_STORE}")
 
 
 def error_to_dict(error: Exception) -> Fields:

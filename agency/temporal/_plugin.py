@@ -32,7 +32,12 @@ _LATE_IMPORTS = [
     *("agency.providers", "agency.systems", "agency.vectors"),
     *("genai_prices", "jinja2.meta", "jinja2.sandbox", "jsonschema", "referencing", "regress", "tiktoken"),
 ]
-_PASSED_THROUGH = {"agency", *(name.partition(".")[0] for name in _LATE_IMPORTS), "docstring_parser", "numpy"}
+# The sandbox runs a workflow's file again, and a client or a tool that is made at its top imports these.
+_IMPORTED_BY_CONSTRUCTORS = [
+    *("aiolimiter", "anthropic", "docstring_parser", "filelock", "httpx", "huggingface_hub", "openai"),
+    *("opentelemetry", "pydantic_monty", "redis"),
+]
+_PASSED_THROUGH = {name.partition(".")[0] for name in _LATE_IMPORTS + _IMPORTED_BY_CONSTRUCTORS} | {"numpy"}
 
 _LEAST_STORED = 2000  # Of our own payloads, which repeat each other. A reference takes some 300 bytes.
 _LEAST_STORED_OF_OTHERS = 256 * 1024  # The SDK's default. A client needs the store to read such a payload.
@@ -90,7 +95,8 @@ class AgencyPlugin(SimplePlugin):
             config["client"] = temporal_client.Client(**options)
 
         has_store = converter.external_storage is not None
-        config["interceptors"] = [*config["interceptors"], _StoreFlag(has_store)]
+        if has_store:
+            config["interceptors"] = [*config["interceptors"], _StoreFlag()]
         ours = Activities(self._clients, self._tools, has_store=has_store)
         config["activities"] = [*config["activities"], ours.complete, ours.run_tool, ours.reject_cached]
         # A cancellation arrives with the answer to a heartbeat, and the SDK would send few.
@@ -123,13 +129,10 @@ class AgencyPlugin(SimplePlugin):
 
 
 class _StoreFlag(Interceptor):
-    """Tells workflows whether their worker keeps large payloads outside."""
-
-    def __init__(self, has_store: bool) -> None:
-        self._has_store = has_store
+    """Tells workflows that their worker keeps large payloads outside."""
 
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> None:
-        input.unsafe_extern_functions[HAS_STORE] = lambda: self._has_store
+        input.unsafe_extern_functions[HAS_STORE] = lambda: True
 
 
 def _prepared(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -5,9 +5,12 @@ The history holds the hash of the list of those hashes.
 """
 
 import hashlib
+import logging
 import os
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import (
@@ -19,9 +22,16 @@ from temporalio.converter import (
 
 from agency._storage.database import Database
 from agency._storage.redis import REDIS_SCHEMES, AsyncRedis
-from agency.errors import FormatError
+from agency._util.retrying import RetryPolicy
+from agency.errors import FormatError, TransientError
 from agency.temporal._payloads import SEPARATOR
 
+logger = logging.getLogger("agency.temporal")
+
+T = TypeVar("T")
+
+# A result that cannot be stored is lost. With no heartbeats meanwhile, Temporal waits no longer.
+_RETRY = RetryPolicy(attempts=None, base_wait=0.1, max_wait=0.5, deadline=7)
 _VERSION = "1"
 _HASH_BYTES = 32
 _SCHEMA = """
@@ -55,9 +65,8 @@ class PayloadStore(StorageDriver):
             pieces = [head, *payload.data.split(SEPARATOR)]
             hashes = [_hash(piece) for piece in pieces]
             index = b"".join(hashes)
-            await self._pieces.add(
-                workflow, dict(zip([*hashes, _hash(index)], [*pieces, index], strict=True))
-            )
+            by_hash = dict(zip([*hashes, _hash(index)], [*pieces, index], strict=True))
+            await _retried(partial(self._pieces.add, workflow, by_hash))
             claims.append(
                 StorageDriverClaim({"version": _VERSION, "workflow": workflow, "index": _hash(index).hex()})
             )
@@ -83,10 +92,19 @@ class PayloadStore(StorageDriver):
         await self._pieces.aclose()
 
     async def _read(self, workflow: str, hashes: Sequence[bytes]) -> list[bytes]:
-        pieces = [piece for piece in await self._pieces.read(workflow, hashes) if piece is not None]
+        found = await _retried(partial(self._pieces.read, workflow, hashes))
+        pieces = [piece for piece in found if piece is not None]
         if len(pieces) < len(hashes):
             raise FormatError(f"The store lacks a payload of {workflow}. All workers need the same store.")
         return pieces
+
+
+async def _retried(call: Callable[[], Awaitable[T]]) -> T:
+    def report(attempt: int, _wait: float, error: TransientError) -> None:
+        if attempt == 1:
+            logger.warning("Trying again. %s", error)
+
+    return await _RETRY.run(call, on_retry=report)
 
 
 def _hash(data: bytes) -> bytes:

@@ -42,6 +42,7 @@ def durable_tool(
     if isinstance(tool, DurableTool):
         raise TypeError(f"The tool {tool.name!r} is durable already.")
     if isinstance(tool, ToolSpec) and not isinstance(tool, Tool | HostedTool):
+        # Its `run` is never called.
         tool = Tool(name=tool.name, description=tool.description, schema=tool.schema, run=dict)
     [real] = as_tools([tool])
     fixed = dict(arguments or {})
@@ -67,19 +68,24 @@ def with_fixed_arguments(tool: Tool, arguments: Mapping[str, Any]) -> Tool:
 
 
 class DurableTool(Tool):
+    """Sends a call's arguments to a worker as the model wrote them.
+
+    A copy from `dataclasses.replace` may have another `run`, `schema` or `timeout`. Those apply here first.
+    """
+
     def __init__(self, real: Tool, fields: Mapping[str, Any], attempts: int, task_queue: str | None) -> None:
         async def run(**arguments: Any) -> Any:
             return await self._send(as_json(arguments))
 
         self._real, self._fields, self._run = real, fields, run
+        self._asks_a_person = real._asks_a_person  # noqa: SLF001
         self._call = partial(call_activity, attempts=attempts, task_queue=task_queue, summary=real.name)
         about: dict[str, Any] = {"name": real.name, "description": real.description, "schema": real.schema}
         super().__init__(**about, run=run, timeout=None, max_chars=sys.maxsize)
 
     async def invoke(self, arguments: str) -> Any:
-        if self.run is self._run and self.schema is self._real.schema and self.timeout is None:
-            return await self._send(arguments)
-        return await super().invoke(arguments)  # `dataclasses.replace` has added a rule.
+        is_unchanged = self.run is self._run and self.schema is self._real.schema and self.timeout is None
+        return await (self._send(arguments) if is_unchanged else super().invoke(arguments))
 
     async def _send(self, arguments: str) -> str | list[str | Attachment]:
         try:
@@ -97,9 +103,9 @@ class DurableTool(Tool):
 
     def _validate(self, arguments: str) -> dict[str, Any]:
         self._real._validate(arguments)  # noqa: SLF001
-        return (
-            dict(json.loads(arguments)) if self.schema is self._real.schema else super()._validate(arguments)
-        )
+        if self.schema is not self._real.schema:
+            return super()._validate(arguments)
+        return dict(json.loads(arguments))
 
 
 def _bound_names(function: Callable[..., Any]) -> list[str]:

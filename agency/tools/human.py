@@ -25,6 +25,8 @@ class Human(FunctionTool):
         ask: A sync or async callable from the question to the answer. The default asks in the terminal.
     """
 
+    _asks_a_person = True
+
     def __init__(self, ask: Callable[[str], str | Awaitable[str]] = _ask_in_terminal) -> None:
         self._ask = ask
         self._one_at_a_time = FairSemaphore(1)

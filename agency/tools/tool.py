@@ -15,7 +15,7 @@ from agency._util.checks import check_count, check_number
 from agency._util.schema_checker import SchemaChecker
 from agency._util.text import shorten
 from agency._util.threads import USE_A_DURABLE_TOOL, in_thread
-from agency._util.workflows import in_workflow, refuse_in_workflow
+from agency._util.workflows import in_workflow, is_io_in_workflow, refuse_in_workflow
 from agency.client import HostedTool, ToolSpec
 from agency.config import RunnableTool
 from agency.errors import (
@@ -73,6 +73,7 @@ class Tool(RunnableTool):
     timeout: float | None = DEFAULT_TIMEOUT
     max_chars: int = DEFAULT_MAX_CHARS
     _original: Original | None = field(default=None, repr=False, compare=False)
+    _asks_a_person = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -113,8 +114,8 @@ class Tool(RunnableTool):
     async def answer(self, call: ToolCall) -> Message:
         """Run one call, and return its tool message. A failure is a message with `is_error` set.
 
-        Only `BudgetError`, `AuthError`, `BillingError`, `Paused`, `CacheMissError` and the failure of a
-        `ScriptedClient`'s script are raised.
+        Only `BudgetError`, `AuthError`, `BillingError`, `Paused`, `CacheMissError`, a mistake in a
+        workflow's setup and the failure of a `ScriptedClient`'s script are raised.
         """
         try:
             text, attachments = split_result(await self.invoke(call.arguments))
@@ -134,6 +135,8 @@ class Tool(RunnableTool):
         except (Exception, SystemExit) as error:
             if (ending := _ending_error(error)) is not None:
                 raise ending from None
+            if is_io_in_workflow(error):
+                refuse_in_workflow(f"The tool {self.name!r}", USE_A_DURABLE_TOOL)
             if limit.expired():
                 raise ToolError(f"Timed out after {self.timeout} s; it may have taken effect.") from None
             # The message may hold secrets or paths, so the model sees only the type.

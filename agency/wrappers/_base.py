@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
-from agency._metering.backend import RecordsOwnAttempts, layers
+from agency._metering.backend import RecordsOwnAttempts, layers, refuse_client_in_workflow
 from agency._util.checks import check_client
 from agency.client import Client, Delta, Request
 from agency.errors import IncompleteReplyError, TransientError
@@ -11,6 +11,7 @@ from agency.errors import IncompleteReplyError, TransientError
 
 class Wrapper(RecordsOwnAttempts):
     def __init__(self, client: Client) -> None:
+        refuse_client_in_workflow(self)
         check_client(type(self).__name__, client)
         self.client = client
 

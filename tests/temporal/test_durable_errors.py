@@ -165,6 +165,17 @@ async def test_cancelling_a_workflow_closes_the_models_connection(workflows, ser
     assert len(server.requests) == 1
 
 
+async def test_a_cancelled_call_is_in_the_record(workflows):
+    async def turn():
+        agent = asking(MAIN)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(agent.respond(), 1)
+        return [[call.outcome, call.error] for call in agent.last_turn.calls]
+
+    client = ScriptedClient(lambda _: forever())
+    assert await workflows.run(turn, clients={"main": client}) == [["failed", "CancelledError"]]
+
+
 async def test_a_time_limit_in_the_workflow_stops_a_tool_and_leaves_a_valid_history(workflows):
     async def slow():
         await forever()

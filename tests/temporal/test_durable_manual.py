@@ -29,6 +29,22 @@ def test_the_program_refunds_an_order(page, server, tmp_path):
     assert "Order 7 is refunded." in str(server.requests[1].body)
 
 
+def test_the_stack_and_the_tools_may_be_made_at_the_top_of_the_workflows_file(page, server, tmp_path):
+    [program] = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    made = """
+from agency import Cached, DiskCache, RateLimiting, Traced
+from agency.tools import Fetch, Sandbox
+
+STACK = Traced(Cached(RateLimiting(connect("anthropic:m"), per_second=5), DiskCache("cache")))
+TOOLS = [Fetch(), Sandbox()]
+"""
+    (tmp_path / "shop.py").write_text(program.replace("@workflow.defn", f"{made}\n@workflow.defn"))
+    server.add("Done.")
+    env = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.url}
+    result = run_python("shop.py", cwd=tmp_path, env=env)
+    assert (result.stdout, result.stderr) == ("Done.\n", "")
+
+
 def test_the_commands_rate_the_reviews(page, redis_url, server, tmp_path):
     page = page.replace("redis://localhost:6379/0", redis_url)
     work, job = map(shlex.split, re.findall(r"^agency .*", page, re.MULTILINE))

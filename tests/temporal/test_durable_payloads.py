@@ -3,7 +3,7 @@
 import asyncio
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
@@ -19,13 +19,14 @@ from temporalio.converter import (
     StorageDriverWorkflowInfo,
 )
 
-from agency import Attachment, FormatError, estimate_tokens
+from agency import Attachment, FormatError, each, estimate_tokens
 from agency.temporal import AgencyPlugin, DurableClient, _calls, durable_tool
 from agency.temporal._payloads import SEPARATOR, decode, encode
 from agency.temporal._store import PayloadStore
 from agency.testing import ScriptedClient
 
-from support.helpers import asking, calling
+from support.helpers import asking, calling, free_port
+from support.servers import redis_at
 
 pytestmark = pytest.mark.integration
 
@@ -158,6 +159,45 @@ async def test_with_no_store_what_is_too_large_fails_the_turn_and_names_store(wo
     model = ScriptedClient(default="Fine." if source == "history" else calling("scan"))
     assert "AgencyPlugin(store=...)" in await workflows.failure(turn, clients={"main": model}, tools=[scan])
     assert len(model.requests) == {"request": 0, "result": 1, "history": 3}[source]
+
+
+async def test_with_no_store_too_many_large_calls_at_once_fail_and_name_store(workflows):
+    async def turn():
+        async with each(asking(MAIN, "word " * 20_000), range(64)) as results:
+            return [result.value async for result in results]
+
+    error = await workflows.failure(turn, clients={"main": ScriptedClient(default="Fine.")})
+    assert "start together" in error
+    assert "AgencyPlugin(store=...)" in error
+
+
+async def test_a_replay_does_not_encode_old_requests(workflows, monkeypatch):
+    encoded, to_dict = [], Attachment.to_dict
+    monkeypatch.setattr(Attachment, "to_dict", lambda self: encoded.append(self) or to_dict(self))
+
+    async def turn():
+        agent = asking(MAIN, tools=[durable_tool(read)])
+        agent.listen("Look.", Attachment(b"\x89PNG", "image/png"))
+        return await agent.respond()
+
+    # With no cache, the worker replays the workflow for each step.
+    options = {"clients": {"main": Reader(5)}, "tools": [read], "worker_options": {"max_cached_workflows": 0}}
+    assert (await workflows.run(turn, **options), len(encoded)) == ("Read.", 6)
+
+
+async def test_a_reply_waits_for_a_store_that_is_away_for_a_moment(workflows):
+    port = free_port()
+    with ExitStack() as servers:
+        url, _ = servers.enter_context(redis_at(port))
+
+        async def answer(_):
+            servers.close()
+            asyncio.get_running_loop().call_later(2, servers.enter_context, redis_at(port))
+            return "word " * 1000
+
+        model = ScriptedClient(answer)
+        text = await workflows.run(lambda: asking(MAIN).respond(), clients={"main": model}, store=url)
+    assert (len(text), len(model.requests)) == (5000, 1)
 
 
 def context_of(workflow_id):

@@ -311,7 +311,23 @@ async def sync_call(function):
     function()
 
 
+async def connects(message: str) -> None:
+    await asyncio.get_running_loop().create_connection(asyncio.Protocol, "127.0.0.1", 9)
+
+
 CANNOT_RUN = {
+    "new provider": (lambda: sync_call(OpenAI), "OpenAI cannot run", "DurableClient"),
+    "new cache": (
+        lambda: sync_call(lambda: Cached(MAIN, MemoryCache())),
+        "Cached cannot run",
+        "AgencyPlugin",
+    ),
+    "tool with a socket": (
+        lambda: asking(MAIN, tools=[Tool.from_function(connects, name="inner")]).respond(),
+        "'inner' cannot run",
+        "durable_tool",
+    ),
+    "not JSON": (lambda: asking(MAIN, params={"a": {1}}).respond(), "set is not JSON", "must be JSON values"),
     "provider": (lambda: asking(BARE).respond(), "OpenAI cannot run", "DurableClient"),
     "provider called": (lambda: BARE.complete(ask()), "OpenAI cannot run", "DurableClient"),
     "wrapper": (lambda: asking(Retrying(MAIN)).respond(), "Retrying cannot run", "AgencyPlugin"),
@@ -354,6 +370,23 @@ async def test_what_cannot_run_fails_the_workflow_and_says_what_to_use(workflows
 async def test_a_vector_memory_made_outside_is_refused_too(workflows):
     memory = VectorMemory(SQLiteStore(embedder=Words()))
     assert "CompactingMemory" in await workflows.failure(lambda: asking(MAIN, memory=memory).respond())
+
+
+async def test_a_persons_answer_is_not_cleared(workflows):
+    async def turn():
+        agent = asking(MAIN, tools=[durable_tool(Human()), durable_tool(page)], memory=CompactingMemory(2000))
+        return await agent.respond()
+
+    def page() -> str:
+        return "word " * 300
+
+    answer = "Blue, " * 100
+    client = ScriptedClient(
+        calling("human", question="Which?"), *(calling("page", f"p{n}") for n in range(7)), default="Done."
+    )
+    await workflows.run(turn, clients={"main": client}, tools=[Human(lambda _: answer), page])
+    sent = [message.text for message in client.requests[-1].messages]
+    assert (answer in sent, any("Result cleared" in text for text in sent)) == (True, True)
 
 
 async def test_outside_a_workflow_the_durable_ones_say_so():
