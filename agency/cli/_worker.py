@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from agency import AgencyError
 from agency._util.checks import import_extra
-from agency.cli._map.clients import check_priced, wrapped
+from agency.cli._map.clients import check_priced, given_options, wrapped
 from agency.cli._options import (
     TASK_QUEUE,
     add_limit_arguments,
@@ -22,6 +22,7 @@ from agency.cli._script import model_name, note
 from agency.wrappers._base import close
 
 _GRACE = timedelta(seconds=25)  # Within the 30 s that Kubernetes gives.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    check_counts(arguments, "concurrency", "requests_per_minute", "tokens_per_minute", "max_tokens")
+    check_counts(arguments, "concurrency", "requests_per_minute", "tokens_per_minute")
+    given_options(arguments)
     import_extra("temporalio", extra="temporal", feature="agency worker")
     from temporalio.worker import Worker
 
-    from agency.cli._map.workflow import MapRows, RowAnswerer, connect
+    from agency.cli._map.workflow import MapRows, MarksCalls, RowAnswerer, connect
     from agency.temporal import AgencyPlugin
 
     provider, queue = open_provider(arguments), arguments.task_queue or TASK_QUEUE
@@ -44,7 +46,7 @@ async def run(arguments: argparse.Namespace) -> int:
     has_limit = arguments.budget is not None or arguments.requests_per_minute or arguments.tokens_per_minute
     if has_limit and not arguments.store:
         note("These limits are this worker's own. To share them, give every worker the same --store.")
-    client, options = wrapped(provider, arguments, name=queue), model_options(arguments, provider)
+    client, options = wrapped(MarksCalls(provider), arguments, name=queue), model_options(arguments, provider)
     rows = RowAnswerer(client, model_name(arguments.model), options, has_store=bool(arguments.store))
     try:
         temporal = await connect(
@@ -60,11 +62,13 @@ async def run(arguments: argparse.Namespace) -> int:
         )
         stop = asyncio.Event()
         with suppress(NotImplementedError):  # Windows has no such handlers.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in _STOP_SIGNALS:
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with worker:
             note(f"Listening on the task queue {queue!r} at {arguments.temporal}.")
             await stop.wait()
+            for number in _STOP_SIGNALS:
+                signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
             note(f"Stopping. Calls under way have {_GRACE.seconds} s to finish.")
     except RuntimeError as error:  # Such as a namespace that does not exist.
         raise AgencyError(f"The worker failed: {error}") from None

@@ -19,6 +19,7 @@ from temporalio.worker import Replayer
 from agency import AgencyError, AuthError, BudgetError, RequestError
 from agency.cli import _map, _worker
 from agency.cli._main import make_parser
+from agency.cli._map import remote
 from agency.cli._map.workflow import MapRows
 from agency.testing import FakeServer, Fault
 
@@ -182,6 +183,8 @@ async def test_answers_find_their_rows_after_the_input_was_edited(fleet, capsys)
     async with fleet.worker():
         assert await fleet.map() == 0
     assert (values(), set(fleet.asked.values())) == (["new", "c", "a"], {1})
+    kept = [json.loads(line) for line in Path("out.old-1.jsonl").read_text().splitlines()]
+    assert [row["key"] for row in kept if row["value"] == "b"] == [2]
 
 
 async def test_rows_under_way_are_not_paid_for_again_by_another_command(fleet):
@@ -189,8 +192,9 @@ async def test_rows_under_way_are_not_paid_for_again_by_another_command(fleet):
     with pytest.raises(ValueError, match="its --prompt has changed"):
         await fleet.map(prompt="Say {{ text }}")
     plain = [*fleet.map_words()[:-4], "--model", "openai:m", "--base-url", fleet.server.url]
-    with pytest.raises(ValueError, match="Add --temporal"):
-        await _map.run(make_parser().parse_args(plain))
+    for words in (plain, [*plain, "--cancel"]):
+        with pytest.raises(ValueError, match="Add --temporal"):
+            await _map.run(make_parser().parse_args(words))
     assert not fleet.asked
 
 
@@ -205,11 +209,65 @@ async def test_cancel_stops_the_rows_that_have_not_begun_and_keeps_the_one_under
     async with fleet.worker("--concurrency", "1"):
         await until(lambda: fleet.asked)
         assert await fleet.map("--cancel") == 0
-        await asyncio.sleep(7)
+        assert values() == [*fleet.asked]
+        await asyncio.sleep(2)
         assert len(fleet.asked) == 1
     async with fleet.worker():
         assert await fleet.map() == 0
     assert (values(), set(fleet.asked.values())) == (list(map(str, range(150))), {1})
+
+
+async def test_cancel_stops_the_rows_that_wait_for_the_quota(fleet):
+    await fleet.send()
+    async with fleet.worker("--rpm", "1"):
+        await until(lambda: fleet.asked)
+        assert await fleet.map("--cancel") == 0
+    assert (len(fleet.asked), values()) == (1, [*fleet.asked])
+
+
+async def test_cancel_needs_no_worker_and_frees_the_output_for_another_queue_and_prompt(fleet):
+    await fleet.send()
+    with pytest.raises(ValueError, match="its --task-queue has changed"):
+        await fleet.map("--task-queue", "another")
+    assert await fleet.map("--task-queue", "another", "--cancel") == 0
+    async with fleet.worker():
+        assert await fleet.map(prompt="{{ text }}!") == 0
+    assert fleet.asked == {"a!": 1, "b!": 1, "c!": 1}
+
+
+async def test_a_wait_that_may_not_end_is_explained(fleet, capsys, monkeypatch):
+    monkeypatch.setattr(remote, "_QUIET_SECONDS", 0.2)
+    write_input(["word " * 60_000])
+    said = []
+
+    def has_said(words):
+        said.append(capsys.readouterr().err)
+        return words in "".join(said)
+
+    async with fleet.worker():
+        job = asyncio.create_task(fleet.map("--store", "store.db"))
+        await until(lambda: has_said("could not read its rows") and has_said("No answer has come"))
+        job.cancel()
+        await asyncio.gather(job, return_exceptions=True)
+        assert await fleet.map("--cancel") == 0
+        assert await fleet.map() == 0
+    assert len(fleet.server.requests) == 1
+
+
+async def test_cancel_gives_up_the_answers_that_the_store_has_lost(fleet):
+    fleet.answer = lambda received: question(received) * (300_000 if question(received) == "b" else 1)
+    await fleet.send()
+    async with fleet.worker("--store", "lost.db"):
+        await until(lambda: len(fleet.asked) == 3)
+        with pytest.raises(AgencyError, match="lacks a payload"):
+            await fleet.map("--store", "new.db")
+        assert await fleet.map("--store", "new.db", "--cancel") == 0
+    assert values() == ["a", "c"]
+
+
+async def test_a_worker_refuses_a_wrong_option_at_once(fleet):
+    with pytest.raises(ValueError, match="--temperature must be"):
+        await _worker.run(make_parser().parse_args(fleet.worker_words("--temperature", "-1")))
 
 
 async def test_a_shared_budget_stops_the_job_and_a_raised_one_lets_it_go_on(fleet, redis_url):
@@ -219,7 +277,7 @@ async def test_a_shared_budget_stops_the_job_and_a_raised_one_lets_it_go_on(flee
         with pytest.raises(BudgetError):
             await fleet.map()
     assert 0 < len(output()) == len(fleet.asked) < 120
-    assert sum(row["usd"] for row in output()) <= 0.0001
+    assert sum(row["usd"] for row in output()) < 0.00011  # The last call may cost more than its estimate.
     async with fleet.worker(*flags, "1"):
         assert await fleet.map() == 0
     assert (len(values()), set(fleet.asked.values())) == (120, {1})
@@ -285,7 +343,9 @@ async def test_sigterm_lets_a_worker_finish_its_calls(fleet):
         (["--budget", "1"], "give --budget to agency worker"),
         (["--rpm", "1"], "give --requests-per-minute to agency worker"),
         (["--batch"], "Choose --batch or --temporal"),
-        (["--max-tokens", "0"], "max_tokens must be"),
+        (["--max-tokens", "0"], "--max-tokens must be"),
+        (["--dry-run"], "needs the workers' --model"),
+        (["--dry-run", "--cancel"], "Choose --cancel or --dry-run"),
         (["--temporal", f"127.0.0.1:{free_port()}"], "Cannot reach Temporal"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -67,6 +68,8 @@ async def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     if arguments.temporal and not arguments.dry_run:
         return await _run_on_workers(arguments)
+    if arguments.cancel:
+        SentRows(arguments.out).refuse_if_any()
     provider, batches = open_provider(arguments), JobBatches(arguments.out)
     if (arguments.batch or arguments.cancel) and not isinstance(provider, Batchable):
         raise ValueError("--batch needs a model of openai, azure or anthropic.")
@@ -109,16 +112,24 @@ async def run(arguments: argparse.Namespace) -> int:
 async def _run_on_workers(arguments: argparse.Namespace) -> int:
     import_extra("temporalio", extra="temporal", feature="--temporal")
     from agency.cli._map.remote import RemoteJob
+    from agency.cli._map.server import open_server
 
-    if arguments.cancel:
-        with _alone(arguments.out):
-            await RemoteJob(arguments, None).cancel()
+    if arguments.cancel and not SentRows(arguments.out).ids():
+        await JobBatches(arguments.out).refuse_if_any()
+        note("There are no rows under way for this --out.")
         return 0
     schema, output, make_plan = _read_job(arguments)
-    with _alone(arguments.out), closing(make_plan()) as plan:
+    with _alone(arguments.out):
         await JobBatches(arguments.out).refuse_if_any()
-        failed = await RemoteJob(arguments, schema).run(plan, output)
-    return 3 if failed else 0
+        async with open_server(arguments.temporal, arguments.store) as server:
+            job = RemoteJob(server, arguments, schema)
+            if arguments.cancel:
+                await job.cancel()  # Before the input is read, which may take long.
+            with closing(make_plan()) as plan:
+                if arguments.cancel:
+                    await job.collect_cancelled(plan, output)
+                    return 0
+                return 3 if await job.run(plan, output) else 0
 
 
 def _read_job(
@@ -151,11 +162,15 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     check_counts(arguments, "limit", "concurrency", "requests_per_minute", "tokens_per_minute")
     if arguments.batch and (arguments.requests_per_minute or arguments.tokens_per_minute):
         raise ValueError("Limits per minute do not apply to batches. --concurrency sets their size.")
+    if arguments.cancel and arguments.dry_run:
+        raise ValueError("Choose --cancel or --dry-run.")
     if not arguments.temporal:
         if arguments.task_queue or arguments.store:
             raise ValueError("--task-queue and --store need --temporal.")
     elif arguments.batch:
         raise ValueError("Choose --batch or --temporal. A batch needs no workers.")
+    elif arguments.dry_run and not (arguments.model or os.environ.get("AGENCY_MODEL")):
+        raise ValueError("--dry-run needs the workers' --model, to price the rows.")
     else:
         for name in _WORKER_FLAGS:
             if getattr(arguments, name) is not None:

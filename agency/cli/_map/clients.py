@@ -1,6 +1,7 @@
 """The stack and the agent that answer rows, in `agency map` and in `agency worker`."""
 
 import argparse
+from typing import Any
 
 from agency import (
     Agent,
@@ -18,6 +19,8 @@ from agency import (
     Usage,
 )
 from agency._metering.backend import describe
+from agency._util.checks import check_count, check_number
+from agency._util.fields import without_unset
 from agency.providers._base import Provider
 from agency.wrappers._base import Wrapper
 
@@ -40,6 +43,18 @@ class WholeAnswers(Wrapper):
 def check_priced(provider: Provider, arguments: argparse.Namespace) -> None:
     if arguments.budget is not None and describe(provider).price(Request(), Usage(1, 1), {}) is None:
         raise ValueError(f"No price is known for {provider.model}, so --budget cannot be kept.")
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the model's options that the flags set. A wrong one is refused now, and not in each row."""
+    options = without_unset(
+        max_tokens=arguments.max_tokens, temperature=arguments.temperature, effort=arguments.effort
+    )
+    if "max_tokens" in options:
+        check_count("--max-tokens", options["max_tokens"])
+    if "temperature" in options:
+        check_number("--temperature", options["temperature"], zero_allowed=True)
+    return options
 
 
 def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:

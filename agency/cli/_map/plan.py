@@ -19,6 +19,7 @@ CREATE TABLE rows (
 CREATE TABLE earlier (hash TEXT, key TEXT, record TEXT);
 CREATE INDEX earlier_by_hash ON earlier (hash, key);
 """
+_INDEX_BY_HASH = "CREATE INDEX IF NOT EXISTS rows_by_hash ON rows (hash, record IS NULL)"  # Few runs need it.
 _PAGE = 200
 
 
@@ -87,9 +88,14 @@ class Plan:
         select = "SELECT position, key, record FROM rows WHERE hash = ? AND"
         found = self._database.execute(f"{select} key = ?", (asked, json.dumps(key))).fetchone()
         if found is None:
-            self._database.execute("CREATE INDEX IF NOT EXISTS to_do ON rows (hash) WHERE record IS NULL")
-            found = self._database.execute(f"{select} record IS NULL LIMIT 1", (asked,)).fetchone()
+            self._database.execute(_INDEX_BY_HASH)
+            found = self._database.execute(f"{select} (record IS NULL) = 1 LIMIT 1", (asked,)).fetchone()
         return None if found is None or found[2] else Job(found[0], Row(json.loads(found[1])), asked)
+
+    def asks(self, asked: str) -> bool:
+        """Whether any row has this hash."""
+        self._database.execute(_INDEX_BY_HASH)
+        return bool(self._database.execute("SELECT 1 FROM rows WHERE hash = ? LIMIT 1", (asked,)).fetchone())
 
     def add(self, position: int, record: Record) -> None:
         self._database.execute(

@@ -1,7 +1,7 @@
 """Which workflows hold a job's rows. It is kept beside the output until they have been collected."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ class SentRows:
 
     def __init__(self, out: Path) -> None:
         self.path = out.with_name(f".{out.name}.workflows.json")
-        self.start_job({})
+        self.job = ""
+        self.flags: dict[str, Any] = {}
+        self._first = self._end = self._next = 0
         if self.path.exists():
             document = read_document(self.path, _FORMAT, 1, "a file of agency map")
             try:
@@ -31,15 +33,21 @@ class SentRows:
             except (KeyError, TypeError, ValueError):
                 raise FormatError(f"{self.path} is damaged: a field is missing or wrong.") from None
 
-    def __len__(self) -> int:
-        return self._end - self._first
-
     def refuse_if_any(self) -> None:
-        if self:
+        if self.ids():
             raise ValueError(
-                "An earlier run left rows with Temporal. Add --temporal to collect them, or delete "
-                f"{self.path}."
+                "An earlier run left rows with Temporal. Add --temporal to collect or cancel them, or "
+                f"delete {self.path}."
             )
+
+    def refuse_if_changed(self, flags: Mapping[str, Any]) -> None:
+        for name, value in flags.items():
+            if (earlier := self.flags.get(name)) != value and self.ids():
+                raise ValueError(
+                    f"An earlier run left rows with Temporal, and its {name} has changed since. Go back to "
+                    f"{earlier!r:.200} to collect them, with --cancel if the rest are not wanted. If they "
+                    f"are out of reach, delete {self.path}."
+                )
 
     def start_job(self, flags: Mapping[str, Any]) -> None:
         self.job, self.flags = f"agency-map-{os.urandom(8).hex()}", dict(flags)
@@ -57,15 +65,15 @@ class SentRows:
         self._end = self._next
         self._save()
 
-    def ids(self) -> Iterator[str]:
-        return (f"{self.job}-{number}" for number in range(self._first, self._end))
+    def ids(self) -> list[str]:
+        return [f"{self.job}-{number}" for number in range(self._first, self._end)]
 
     def collected_first(self) -> None:
         self._first += 1
         self._save()
 
     def _save(self) -> None:
-        if self:
+        if self._first < self._end:
             fields = {"job": self.job, "flags": self.flags, "first": self._first, "end": self._end}
             write_document(self.path, _FORMAT, 1, fields)
         else:

@@ -6,15 +6,17 @@ so they may only gain fields.
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.client import Client as TemporalClient
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.envconfig import ClientConfig
+from temporalio.service import PayloadLimitsConfig
 
-from agency import AgencyError, Client, Message, Options, RequestError
+from agency import AgencyError, Client, Message, Options, Reply, Request, RequestError
+from agency._util.loops import cancel_and_wait
 from agency.bulk import FATAL_ERRORS
 from agency.cli._map.clients import WholeAnswers, row_agent
 from agency.cli._map.writer import error_text
@@ -22,17 +24,30 @@ from agency.temporal import AgencyPlugin
 from agency.temporal._activities import heartbeats
 from agency.temporal._calls import TIMEOUTS
 from agency.temporal._payloads import LARGEST_INLINE, Fields, decode, encode, error_to_dict, too_large
+from agency.wrappers._base import Wrapper
 
 logger = logging.getLogger("agency.temporal")
 
 _ANSWER_ROW = "agency.answer_row"
 _ATTEMPTS = 5  # Only after a worker has died. Its stack retries what else can be.
 
+_call_began: ContextVar[asyncio.Event] = ContextVar("call_began")
+
+
+class MarksCalls(Wrapper):
+    """Goes next to a worker's provider, to tell a row that is being paid for from one that waits its turn."""
+
+    async def complete(self, request: Request) -> Reply:
+        if (began := _call_began.get(None)) is not None:
+            began.set()
+        return await self.client.complete(request)
+
 
 async def connect(address: str, plugin: AgencyPlugin) -> TemporalClient:
     """The namespace, TLS and any API key come from Temporal's own environment variables and profile."""
     options = ClientConfig.load_client_connect_config()
     options["target_host"], options["plugins"] = address, [plugin]
+    options["payload_limits"] = PayloadLimitsConfig(payloads_warn_size=0)  # We check the real limit.
     try:
         return await TemporalClient.connect(**options)
     except RuntimeError as error:
@@ -71,15 +86,16 @@ class RowAnswerer:
     @activity.defn(name=_ANSWER_ROW)
     async def answer_row(self, value: RawValue) -> RawValue:
         shared, [row] = decode(value)
+        began = asyncio.Event()
+        _call_began.set(began)
         async with heartbeats():
             answering = asyncio.create_task(self._answer(shared, row))
             try:
                 outcome = await asyncio.shield(answering)
             except asyncio.CancelledError:
-                if not ((why := activity.cancellation_details()) and why.cancel_requested):
-                    answering.cancel()
-                    with suppress(asyncio.CancelledError):
-                        await answering
+                why = activity.cancellation_details()
+                if not (why and why.cancel_requested and began.is_set()):
+                    await cancel_and_wait(answering)
                     raise
                 outcome = await answering  # The job is ending, but this call is being paid for.
         name = {"key": row["key"], "hash": row["hash"]}

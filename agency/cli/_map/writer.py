@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from agency._util.text import format_usd, one_line, shorten
@@ -22,6 +23,7 @@ class RowWriter:
         self._plan, self._output, self._file, self._advance = plan, output, file, advance
         self.answered = self.failed = self._unpriced = 0
         self._usd = 0.0
+        self._backup: Path | None = None
 
     def add(self, job: Job, value: Any, error: str | None, usd: float | None) -> None:
         record = self._output.record(job.row.key, value, error, usd, job.hash)
@@ -36,6 +38,14 @@ class RowWriter:
         if error is not None and self.failed <= _FAILURES_SHOWN:
             note(f"Row {job.row.key} failed: {one_line(shorten(error, _LONGEST_FAILURE))}")
         self._advance(f"rows, {self.failed} failed, {self.spent()}")
+
+    def set_aside(self, key: str | int, value: Any, usd: float | None, asked: str) -> None:
+        """Keep an answer that has come for a row which is no longer in the input."""
+        if self._backup is None:
+            self._backup = self._output.back_up()
+            note(f"The input has changed since it was sent. Answers to its old rows go to {self._backup}.")
+        with self._backup.open("ab") as file:
+            file.write(self._output.encode(self._output.record(key, value, None, usd, asked)))
 
     def spent(self) -> str:
         if self._unpriced:
