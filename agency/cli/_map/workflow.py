@@ -47,9 +47,9 @@ async def connect(address: str, plugin: AgencyPlugin) -> TemporalClient:
     """The namespace, TLS and any API key come from Temporal's own environment variables and profile."""
     options = ClientConfig.load_client_connect_config()
     options["target_host"], options["plugins"] = address, [plugin]
-    options["payload_limits"] = PayloadLimitsConfig(payloads_warn_size=0)  # We check the real limit.
+    no_warnings = PayloadLimitsConfig(payloads_warn_size=0)  # The real limit is checked before sending.
     try:
-        return await TemporalClient.connect(**options)
+        return await TemporalClient.connect(**options, payload_limits=no_warnings)
     except RuntimeError as error:
         raise AgencyError(f"Cannot reach Temporal at {address}: {error}") from None
 
