@@ -1,9 +1,6 @@
 import csv
 import json
-import subprocess
-import sys
 from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 
@@ -12,7 +9,7 @@ from agency.cli import _map
 from agency.cli._main import make_parser
 from agency.testing import FakeServer, Fault
 
-from support.helpers import forever, run_python, said, until
+from support.helpers import forever, run_python, said, started, until
 
 SCHEMA = {
     "type": "object",
@@ -71,15 +68,6 @@ def words(server, *flags, source="in.csv", out="out.jsonl", model="openai:gpt-6-
 
 async def run_map(server, *flags, **names):
     return await _map.run(make_parser().parse_args(words(server, *flags, **names)))
-
-
-@contextmanager
-def started(command):
-    with subprocess.Popen([sys.executable, "-m", "agency", *command], stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def output(name="out.jsonl"):

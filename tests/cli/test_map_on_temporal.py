@@ -4,12 +4,10 @@ import asyncio
 import csv
 import json
 import signal
-import subprocess
-import sys
 import time
 import uuid
 from collections import Counter
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -23,7 +21,7 @@ from agency.cli._map import remote
 from agency.cli._map.workflow import MapRows
 from agency.testing import FakeServer, Fault
 
-from support.helpers import ROOT, free_port, until
+from support.helpers import ROOT, free_port, started, until
 
 pytestmark = pytest.mark.integration
 
@@ -104,15 +102,6 @@ def fleet(temporal_address, tmp_path, monkeypatch):
     made = Fleet(temporal_address)
     with made.server:
         yield made
-
-
-@contextmanager
-def started(words):
-    with subprocess.Popen([sys.executable, "-m", "agency", *words], stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 async def test_three_workers_finish_5000_rows_within_their_quota_though_one_and_the_command_are_killed(

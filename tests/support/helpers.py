@@ -133,6 +133,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@contextmanager
+def started(words):
+    """Run an agency command for a block, and then kill it."""
+    with subprocess.Popen([sys.executable, "-m", "agency", *words], stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
 def run_python(*arguments, stdin="", cwd=None, env=None):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
