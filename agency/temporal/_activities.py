@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agency._metering.backend import layers
 from agency._metering.recorder import Recorder, complete_and_record
-from agency._util.loops import cancel_and_wait
+from agency._util.loops import in_background
 from agency.client import Client, Request
 from agency.errors import AgencyError, ScriptError, TransientError, WorkflowSetupError
 from agency.messages import ToolCall
@@ -95,32 +94,32 @@ class Activities:
             if "fail_with" in fields:
                 raise WorkflowSetupError(fields["fail_with"])
             with attempts.recorder:
-                async with heartbeats(attempts.to_list):
+                async with in_background(send_heartbeats(attempts.to_list)):
                     outcome = await work(fields, messages)
             result = encode(outcome | {"attempts": attempts.to_list()}, for_workers=True)
             if not self._has_store and len(result.payload.data) > LARGEST_INLINE:
                 raise too_large("The result", len(result.payload.data))
             return result
         except (AgencyError, ScriptError) as error:
-            failure = self._failure(error, fields, attempts)
+            failure = self._failure(error, fields, attempts.to_list())
         except Exception as error:
             # Its message may hold a key, so the history gets only its type.
             logger.exception("The activity %s failed.", activity.info().activity_type)
             unknown = AgencyError(f"The call failed with {type(error).__name__}. See the worker's log.")
-            failure = self._failure(unknown, fields, attempts)
+            failure = self._failure(unknown, fields, attempts.to_list())
         raise failure  # Out here it has no cause, which Temporal would put into the history.
 
-    def _failure(self, error: Exception, fields: Fields, attempts: "_Attempts") -> ApplicationError:
+    def _failure(self, error: Exception, fields: Fields, attempts: list[Fields]) -> ApplicationError:
         stack = layers(self._clients.get(fields.get("client", "")))
         may_retry = isinstance(error, TransientError) and not any(isinstance(c, Retrying) for c in stack)
         # Temporal takes a delay in place of its own backoff, so a short one must not replace a longer.
         asked = getattr(error, "retry_after", None) or 0
         wait = max(asked, min(2 ** (activity.info().attempt - 1), 60)) if asked else None
-        activity.heartbeat(attempts.to_list())  # The next attempt reads it.
+        activity.heartbeat(attempts)  # The next attempt reads it.
         data = error_to_dict(error)
         return ApplicationError(
             data["message"],
-            {"error": data, "attempts": attempts.to_list()},
+            {"error": data, "attempts": attempts},
             type=data["type"],
             non_retryable=not may_retry,
             next_retry_delay=None if wait is None else timedelta(seconds=wait),
@@ -145,20 +144,11 @@ class _Attempts:
         return self._earlier + calls
 
 
-@asynccontextmanager
-async def heartbeats(*details: Callable[[], Any]) -> AsyncIterator[None]:
+async def send_heartbeats(*details: Callable[[], Any]) -> None:
     """Tell Temporal that this activity is alive, which is also how it learns of a cancellation."""
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
-            activity.heartbeat(*(detail() for detail in details))
-
-    task = asyncio.create_task(beat())
-    try:
-        yield
-    finally:
-        await cancel_and_wait(task)
+    while True:
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
+        activity.heartbeat(*(detail() for detail in details))
 
 
 def _named(kind: str, name: str, known: Mapping[str, T]) -> T:

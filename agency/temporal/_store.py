@@ -65,10 +65,11 @@ class PayloadStore(StorageDriver):
             pieces = [head, *payload.data.split(SEPARATOR)]
             hashes = [_hash(piece) for piece in pieces]
             index = b"".join(hashes)
-            by_hash = dict(zip([*hashes, _hash(index)], [*pieces, index], strict=True))
+            index_hash = _hash(index)
+            by_hash = dict(zip(hashes, pieces, strict=True)) | {index_hash: index}
             await _retried(partial(self._pieces.add, workflow, by_hash))
             claims.append(
-                StorageDriverClaim({"version": _VERSION, "workflow": workflow, "index": _hash(index).hex()})
+                StorageDriverClaim({"version": _VERSION, "workflow": workflow, "index": index_hash.hex()})
             )
         return claims
 

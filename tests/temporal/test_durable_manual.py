@@ -1,16 +1,13 @@
 """The program and the agency commands of docs/durable.md."""
 
 import csv
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from support.helpers import ROOT, calling, run_python
+from support.helpers import ROOT, calling, run_python, started
 
 pytestmark = pytest.mark.integration
 
@@ -45,17 +42,15 @@ TOOLS = [Fetch(), Sandbox()]
     assert (result.stdout, result.stderr) == ("Done.\n", "")
 
 
-def test_the_commands_rate_the_reviews(page, redis_url, server, tmp_path):
+def test_the_commands_rate_the_reviews(page, redis_url, server, tmp_path, monkeypatch):
     page = page.replace("redis://localhost:6379/0", redis_url)
     work, job = map(shlex.split, re.findall(r"^agency .*", page, re.MULTILINE))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     server.add(*["Good."] * 3)
-    env = os.environ | {"OPENAI_BASE_URL": server.url}
-    with subprocess.Popen([sys.executable, "-m", *work], cwd=tmp_path, env=env) as worker:
-        try:
-            result = run_python("-m", *job, cwd=tmp_path)
-        finally:
-            worker.kill()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    with started(work[1:]):
+        result = run_python("-m", *job)
     assert result.returncode == 0, result.stderr
     with (tmp_path / "ratings.csv").open(encoding="utf-8-sig") as file:
         assert [row["value"] for row in csv.DictReader(file)] == ["Good."] * 3

@@ -26,6 +26,7 @@ class JobBatches:
         """Return whether an earlier run left batches. Raise if this run would pay for them again."""
         if not arguments.batch:
             await self.refuse_if_any()
+            return False
         if not (await self._count())[0]:
             return False
         flags = _flags(provider, arguments, schema)

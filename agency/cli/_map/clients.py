@@ -19,8 +19,9 @@ from agency import (
     Usage,
 )
 from agency._metering.backend import describe
-from agency._util.checks import check_count, check_number
+from agency._util.checks import check_number
 from agency._util.fields import without_unset
+from agency.cli._options import check_counts
 from agency.providers._base import Provider
 from agency.wrappers._base import Wrapper
 
@@ -47,14 +48,12 @@ def check_priced(provider: Provider, arguments: argparse.Namespace) -> None:
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the model's options that the flags set. A wrong one is refused now, and not in each row."""
-    options = without_unset(
+    check_counts(arguments, "max_tokens")
+    if arguments.temperature is not None:
+        check_number("--temperature", arguments.temperature, zero_allowed=True)
+    return without_unset(
         max_tokens=arguments.max_tokens, temperature=arguments.temperature, effort=arguments.effort
     )
-    if "max_tokens" in options:
-        check_count("--max-tokens", options["max_tokens"])
-    if "temperature" in options:
-        check_number("--temperature", options["temperature"], zero_allowed=True)
-    return options
 
 
 def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:

@@ -2,12 +2,11 @@
 
 import argparse
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from typing import Any
 
 from agency import AgencyError
-from agency._util.loops import cancel_and_wait
+from agency._util.loops import in_background
 from agency.cli._map.clients import given_options
 from agency.cli._map.output import JsonLinesOutput
 from agency.cli._map.plan import Plan
@@ -50,7 +49,7 @@ class RemoteJob:
             note(f"No worker listens on the task queue {self._queue!r} yet. Start one with agency worker.")
         try:
             with writing(plan, output) as writer:
-                async with _noting_silence(writer):
+                async with in_background(_note_silences(writer)):
                     await self._collect(plan, writer)  # Whatever stopped that run may since have been mended.
                     await self._send(plan, writer)
                     if (error := await self._collect(plan, writer)) is not None:
@@ -118,19 +117,10 @@ class RemoteJob:
         return stop
 
 
-@asynccontextmanager
-async def _noting_silence(writer: RowWriter) -> AsyncIterator[None]:
+async def _note_silences(writer: RowWriter) -> None:
     """Temporal lists a dead worker for minutes, so only the lack of answers shows that there is none."""
-
-    async def watch() -> None:
-        while True:
-            before = writer.answered + writer.failed
-            await asyncio.sleep(_QUIET_SECONDS)
-            if writer.answered + writer.failed == before:
-                note(f"No answer has come for {_QUIET_SECONDS} s. See that a worker is running, and its log.")
-
-    task = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        await cancel_and_wait(task)
+    while True:
+        before = writer.answered + writer.failed
+        await asyncio.sleep(_QUIET_SECONDS)
+        if writer.answered + writer.failed == before:
+            note(f"No answer has come for {_QUIET_SECONDS} s. See that a worker is running, and its log.")

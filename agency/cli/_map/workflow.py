@@ -16,12 +16,12 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import PayloadLimitsConfig
 
 from agency import AgencyError, Client, Message, Options, Reply, Request, RequestError
-from agency._util.loops import cancel_and_wait
+from agency._util.loops import cancel_and_wait, in_background
 from agency.bulk import FATAL_ERRORS
 from agency.cli._map.clients import WholeAnswers, row_agent
 from agency.cli._map.writer import error_text
 from agency.temporal import AgencyPlugin
-from agency.temporal._activities import heartbeats
+from agency.temporal._activities import send_heartbeats
 from agency.temporal._calls import TIMEOUTS
 from agency.temporal._payloads import LARGEST_INLINE, Fields, decode, encode, error_to_dict, too_large
 from agency.wrappers._base import Wrapper
@@ -88,7 +88,7 @@ class RowAnswerer:
         shared, [row] = decode(value)
         began = asyncio.Event()
         _call_began.set(began)
-        async with heartbeats():
+        async with in_background(send_heartbeats()):
             answering = asyncio.create_task(self._answer(shared, row))
             try:
                 outcome = await asyncio.shield(answering)
