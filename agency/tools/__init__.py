@@ -1,5 +1,6 @@
 """`Tool`, and the ready-made tools."""
 
+from agency.tools.browser import Browser
 from agency.tools.fetch import Fetch
 from agency.tools.files import Files
 from agency.tools.host import Bash, Python
@@ -11,6 +12,7 @@ from agency.tools.tool import Tool
 
 __all__ = [
     "Bash",
+    "Browser",
     "CodeExecution",
     "Fetch",
     "Files",

@@ -1,8 +1,5 @@
 """Reading the web."""
 
-import asyncio
-import ipaddress
-import socket
 import ssl
 from collections.abc import Iterable
 from functools import cache
@@ -11,6 +8,8 @@ from typing import TYPE_CHECKING
 from agency._util.checks import check_count, check_number
 from agency._util.threads import in_thread
 from agency.errors import ToolError
+from agency.tools._addresses import AddressRule, resolve
+from agency.tools._addresses import is_public as is_public
 from agency.tools._html import html_text
 from agency.tools.tool import FunctionTool
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     import httpx
 
 _MAX_REDIRECTS = 5
-_NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 class Fetch(FunctionTool):
@@ -44,10 +42,7 @@ class Fetch(FunctionTool):
     ) -> None:
         check_number("timeout", timeout)
         check_count("max_bytes", max_bytes)
-        self._allow_hosts = {
-            host.lower() for host in ([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
-        }
-        self._allow_private = allow_private
+        self._rule = AddressRule(allow_hosts, allow_private)
         self._max_bytes = max_bytes
         super().__init__(self._fetch, name="fetch", timeout=timeout)
 
@@ -87,11 +82,8 @@ class Fetch(FunctionTool):
                     return response, b"" if response.has_redirect_location else await self._read(response)
 
     async def _addresses(self, url: "httpx.URL") -> list[str]:
-        found = await asyncio.get_running_loop().getaddrinfo(
-            url.raw_host.decode(), None, type=socket.SOCK_STREAM
-        )
-        addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
-        if not (self._allow_private or url.host in self._allow_hosts or all(map(is_public, addresses))):
+        addresses = await resolve(url.raw_host.decode())
+        if not self._rule.allows(url.host, addresses):
             raise ToolError(f"{url.host} is not a public address, so it may not be fetched.")
         return addresses
 
@@ -128,18 +120,6 @@ class Fetch(FunctionTool):
         if response.is_error:
             raise ToolError(f"HTTP {response.status_code}: {text[:500]}")
         return text + (f"\n[Cut at {self._max_bytes} bytes.]" if len(body) > self._max_bytes else "")
-
-
-def is_public(address: str) -> bool:
-    ip = ipaddress.ip_address(address)
-    if isinstance(ip, ipaddress.IPv6Address):  # Some IPv6 addresses stand for IPv4 ones.
-        if ip in _NAT64:
-            ip = ipaddress.IPv4Address(ip.packed[-4:])
-        elif ip.is_site_local:
-            return False
-        else:
-            ip = ip.ipv4_mapped or ip.sixtofour or ip
-    return ip.is_global and not (ip.is_multicast or ip.is_reserved)
 
 
 @cache
