@@ -1,9 +1,12 @@
 """A script that runs a program within limits, and leaves none of its processes behind.
 
-    _launch.py PARENT_PID PSUTIL_FOLDER MAX_MEMORY PROGRAM ARGUMENT...
+    _launch.py PARENT_PID PSUTIL_FOLDER MAX_MEMORY MAX_PROCESSES MAX_THREADS PROGRAM ARGUMENT...
 
 When the program ends, the parent ends or SIGTERM arrives, it kills all that the program started. It exits as
 the program did.
+
+MAX_MEMORY binds each process. Unless MAX_PROCESSES is 0, the three limits also bind all of them together.
+Past one, the script kills them and names the limit on its standard error, which the program does not share.
 """
 
 import os
@@ -11,6 +14,7 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
@@ -28,6 +32,7 @@ def prctl(option: int, value: int) -> None:
 
 
 def become(command: list[str], max_memory: int) -> None:
+    os.dup2(1, 2)
     os.setsid()
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case this script is killed outright.
     if sys.platform == "linux":
@@ -39,7 +44,36 @@ def become(command: list[str], max_memory: int) -> None:
     os.execvp(command[0], command)
 
 
-def wait_for(program: int, parent: int) -> int:
+def passed_limit(max_memory: int, max_processes: int, max_threads: int) -> str | None:
+    """Measure all the descendants. RLIMIT_NPROC does not bind root, and RLIMIT_DATA binds one process."""
+    if not max_processes:
+        return None
+    import psutil
+
+    processes = psutil.Process().children(recursive=True)
+    if len(processes) > max_processes:
+        return f"it had more than {max_processes} processes"
+    threads, sizes = 0, {}
+    for process in processes:
+        with suppress(psutil.Error):
+            threads += process.num_threads()
+            sizes[process] = process.memory_info().rss
+    if threads > max_threads:
+        return f"it had more than {max_threads} threads"
+    if sum(sizes.values()) > max_memory:
+        for process in sizes:  # PSS counts a page that forks share only once, but is slow to read.
+            try:
+                sizes[process] = process.memory_full_info().pss
+            except psutil.NoSuchProcess:
+                sizes[process] = 0
+            except psutil.AccessDenied:
+                pass
+    if sum(sizes.values()) > max_memory:
+        return f"its processes held more than {max_memory} bytes of memory"
+    return None
+
+
+def wait_for(program: int, parent: int, measure: Callable[[], str | None]) -> int:
     """Return the program's status, or that of a killed program if it has to be stopped."""
     # Polled, since PR_SET_PDEATHSIG follows one thread of the parent, and its forks would hold a pipe open.
     signal.setitimer(signal.ITIMER_REAL, _POLL_SECONDS, _POLL_SECONDS)
@@ -47,7 +81,14 @@ def wait_for(program: int, parent: int) -> int:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == program:
             return os.waitstatus_to_exitcode(status)
-        if not pid and signal.sigwait(_AWAITED) == signal.SIGTERM:
+        if pid:
+            continue
+        # If measuring is slow, SIGALRM is always pending, and `sigwait` returns it before SIGTERM.
+        if signal.sigwait(_AWAITED) == signal.SIGTERM or signal.SIGTERM in signal.sigpending():
+            break
+        if limit := measure():
+            with suppress(OSError):
+                os.write(2, limit.encode())
             break
     return -signal.SIGKILL
 
@@ -80,7 +121,7 @@ def kill_descendants() -> None:
 
 
 def main() -> None:
-    parent, psutil_folder, max_memory, *command = sys.argv[1:]
+    parent, psutil_folder, max_memory, max_processes, max_threads, *command = sys.argv[1:]
     sys.path.append(psutil_folder)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans then stay among the descendants, where they can be found.
@@ -90,7 +131,8 @@ def main() -> None:
     if program == 0:
         become(command, int(max_memory))
 
-    status = wait_for(program, int(parent))
+    limits = int(max_memory), int(max_processes), int(max_threads)
+    status = wait_for(program, int(parent), lambda: passed_limit(*limits))
     if sys.platform != "linux":  # Only on Linux can a process be found once its parent has died.
         kill_descendants()
     kill_group(program)

@@ -1,40 +1,52 @@
 """Running a model's Python away from the real machine."""
 
-import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from agency._util.checks import check_count, check_number, import_extra
 from agency._util.text import shorten
 from agency._util.threads import in_thread, start_thread
 from agency.errors import AgencyError, ToolError
-from agency.tools._results import as_json, without_attachments
+from agency.tools._functions import MAX_CALLS, Functions
 from agency.tools._size import check_size
-from agency.tools.tool import FunctionTool, Tool, as_tools
+from agency.tools.fetch import Fetch
+from agency.tools.tool import FunctionTool, Tool
 
 SANDBOX_PROMPT = """\
-Run Python and see what it prints and its last expression. Nothing is kept between calls. It has json, re, \
-math, datetime, collections, itertools and statistics; no files, network, other packages, yield or del."""
+Run a subset of Python and see what it prints and its last expression. Variables do not last. \
+Modules: json, csv, re, math, statistics, decimal, random, datetime, collections, itertools, functools, \
+pathlib. No io, string, unittest, packages or network. These fail: yield, del, @property, subclassing \
+Exception, next(x for ...), a method as a value (key=d.get; use a lambda), re.sub with a function, \
+floats in timedelta."""
+_WORKSPACE_PROMPT = "Open the workspace's files by relative path; write with f.write, not print."
+_NO_FILES_PROMPT = "No files."
 
 _MAX_OUTPUT_BYTES = 2**20
+_MAX_WRITTEN_BYTES = 100 * 2**20
+_MAX_FILE_OPERATIONS = 1_000_000  # Monty's default is 1,000, and each row of a CSV file is one.
+_MOUNT = "/workspace"
 
 
 class Sandbox(FunctionTool):
-    """Runs model-written Python in `pydantic-monty`, with no files, network or environment.
+    """Runs model-written Python in `pydantic-monty`, with no network or environment, and no files by default.
 
     It needs the `sandbox` extra. Each call starts afresh, in a worker process. Once any sandbox has run,
     none can run in a forked child: it raises `AgencyError`.
 
     Args:
-        functions: The only ways out: functions or tools that the code may call, without `await`. Their
-            arguments are validated, and their results cross as JSON values.
+        functions: Functions or tools that the code may call, without `await`. Their arguments are
+            validated, and their results cross as JSON values.
         timeout: The seconds that the code may run. Time inside `functions` does not count.
         max_memory: The bytes that the code may hold. Its result, and the arguments of a call, must also fit
             in as many when they are written out.
         max_calls: The most calls of `functions` in one run.
+        workspace: A folder whose files the code may open, by relative paths too. It is made if it is missing.
+            One run may write 100 MiB.
     """
 
     def __init__(
@@ -43,26 +55,34 @@ class Sandbox(FunctionTool):
         functions: Iterable[Tool | Callable[..., Any]] = (),
         timeout: float = 10.0,
         max_memory: int = 256 * 2**20,
-        max_calls: int = 100,
+        max_calls: int = MAX_CALLS,
+        workspace: str | os.PathLike[str] | None = None,
     ) -> None:
         check_number("timeout", timeout)
         check_count("max_memory", max_memory)
         check_count("max_calls", max_calls)
         self._monty = import_extra("pydantic_monty", extra="sandbox", feature="Sandbox")
-        self._functions = {tool.name.replace("-", "_"): tool for tool in as_tools(functions)}
-        self._max_calls = max_calls
+        self._functions = Functions(functions, max_calls)
+        self._timeout = timeout
         self._max_memory = max_memory
         self._limits = {
             "max_feed_duration_secs": timeout,
             "max_total_sleep_secs": timeout,
             "max_memory": max_memory,
         }
-        lines = [SANDBOX_PROMPT] + ["It can also call:"] * bool(self._functions)
-        lines += [
-            f"{name}({', '.join(_parameters(tool))}): {tool.description}"
-            for name, tool in self._functions.items()
-        ]
-        super().__init__(self.execute, name="sandbox", description="\n".join(lines), timeout=None)
+        self._workspace = None if workspace is None else Path(workspace).expanduser().resolve()
+        if self._workspace is not None:
+            self._workspace.mkdir(parents=True, exist_ok=True)
+            self._limits["max_suspensions"] = _MAX_FILE_OPERATIONS
+        prompt = f"{SANDBOX_PROMPT} {_WORKSPACE_PROMPT if self._workspace else _NO_FILES_PROMPT}"
+        description = self._functions.describe(prompt)
+        super().__init__(self.execute, name="sandbox", description=description, timeout=None)
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether a run may change something: it has a workspace, or a function that is not a `Fetch`."""
+        only_fetches = all(isinstance(tool, Fetch) for tool in self._functions.tools.values())
+        return self._workspace is not None or not only_fetches
 
     async def execute(self, code: str) -> str:
         """Return what the code printed and its last expression. If it fails, raise `ToolError`."""
@@ -74,8 +94,8 @@ class Sandbox(FunctionTool):
         monty = self._monty
         printed = monty.CollectString(max_bytes=_MAX_OUTPUT_BYTES)
         try:
-            async with self._session() as session:
-                value = await self._run(session, code, printed)
+            async with self._session() as (session, mount):
+                value = await self._run(session, mount, code, printed)
             shown = await in_thread(lambda: self._show(value))
         except (monty.MontySyntaxError, monty.MontyRuntimeError) as error:
             raise ToolError(printed.output + shorten(error.display(), _MAX_OUTPUT_BYTES)) from None
@@ -86,20 +106,21 @@ class Sandbox(FunctionTool):
         return (printed.output + shown).rstrip("\n") or "(no output)"
 
     @asynccontextmanager
-    async def _session(self) -> AsyncIterator[Any]:
-        """Start a worker, to be driven from threads.
+    async def _session(self) -> AsyncIterator[tuple[Any, Any]]:
+        """Start a worker, to be driven from threads, and open the workspace if there is one.
 
         Monty's async API calls into Python from threads of its own, which aborts a program that is exiting.
         """
         import psutil
 
         with ExitStack() as stack:
+            mount = None if self._workspace is None else stack.enter_context(self._mount())
             pool = stack.enter_context(self._monty.Monty(min_processes=0, max_processes=1))
             session = stack.enter_context(pool.checkout(limits=self._limits))
             worker = psutil.Process(session.worker_pid)
             close = stack.pop_all().close
         try:
-            yield session
+            yield session, mount
         except BaseException:
             with suppress(psutil.Error):
                 worker.kill()
@@ -107,22 +128,34 @@ class Sandbox(FunctionTool):
             raise
         await in_thread(close)
 
-    async def _run(self, session: Any, code: str, printed: Any) -> Any:
-        lookup = {name: _placeholder(name) for name in self._functions}
-        state = await in_thread(
-            lambda: session.feed_start(code, external_lookup=lookup, print_callback=printed)
+    def _mount(self) -> Any:
+        return self._monty.MountDir(
+            host_path=self._workspace,
+            virtual_path=_MOUNT,
+            mode="read-write",
+            write_bytes_limit=_MAX_WRITTEN_BYTES,
+            memory_usage_limit=self._max_memory,
         )
-        calls = 0
-        while not isinstance(state, self._monty.MontyComplete):
+
+    async def _run(self, session: Any, mount: Any, code: str, printed: Any) -> Any:
+        lookup = {name: _placeholder(name) for name in self._functions.tools}
+        files = {} if mount is None else {"mount": mount, "cwd": _MOUNT}
+        step = partial(session.feed_start, code, external_lookup=lookup, print_callback=printed, **files)
+        calls, seconds = 0, 0.0
+        while True:
+            start = time.monotonic()
+            state = await in_thread(step)
+            seconds += time.monotonic() - start
+            if isinstance(state, self._monty.MontyComplete):
+                return state.output
+            if mount is not None and seconds > self._timeout:  # Monty's clock stops during a file operation.
+                raise ToolError(f"TimeoutError: The code ran for more than {self._timeout} s.")
             if self._is_ours(state):
                 calls += 1
-                if calls > self._max_calls:
-                    raise ToolError(f"The code made more than {self._max_calls} calls.")
-                result = await self._call(state.function_name, state.args, state.kwargs)
-                state = await in_thread(partial(state.resume, result))
+                self._functions.check_calls(calls)
+                step = partial(state.resume, await self._call(state.function_name, state.args, state.kwargs))
             else:
-                state = await in_thread(state.resume_auto)
-        return state.output
+                step = state.resume_auto
 
     def _show(self, value: Any) -> str:
         check_size(value, "The result", self._max_memory)
@@ -133,21 +166,13 @@ class Sandbox(FunctionTool):
 
     def _is_ours(self, state: Any) -> bool:
         is_call = isinstance(state, self._monty.FunctionSnapshot)
-        return is_call and not state.is_os_function and state.function_name in self._functions
+        return is_call and not state.is_os_function and state.function_name in self._functions.tools
 
     async def _call(self, name: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        from pydantic_core import to_json
-
-        tool = self._functions[name]
-        names = _parameters(tool)
         try:
-            if len(positional) > len(names):
-                raise ToolError(f"{name}() takes {len(names)} arguments.")
-            values = dict(zip(names, positional, strict=False)) | keywords
+            values = self._functions.bind(name, positional, keywords)
             await in_thread(lambda: check_size(values, f"The input of {name}()", self._max_memory))
-            arguments = to_json(values, fallback=repr)
-            result = without_attachments(await tool.invoke(arguments.decode()))
-            return {"return_value": json.loads(as_json(result))}
+            return {"return_value": await self._functions.call(name, values)}
         except (ToolError, ValueError) as error:
             return {"exception": RuntimeError(str(error))}
 
@@ -156,10 +181,6 @@ class Sandbox(FunctionTool):
 def _first_process() -> int:
     """Return the process that first ran code. Monty's threads are there, and a fork does not copy them."""
     return os.getpid()
-
-
-def _parameters(tool: Tool) -> list[str]:
-    return list(tool.schema.get("properties", ()))
 
 
 def _placeholder(name: str) -> Callable[[], None]:

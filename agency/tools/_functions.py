@@ -1,0 +1,47 @@
+"""The tools that a model's code may call, in `Sandbox` and in `Python`."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from agency.errors import ToolError
+from agency.tools._results import as_json, without_attachments
+from agency.tools.tool import Tool, as_tools
+
+MAX_CALLS = 100
+
+
+class Functions:
+    def __init__(self, functions: Iterable[Tool | Callable[..., Any]], max_calls: int = MAX_CALLS) -> None:
+        self.tools = {tool.name.replace("-", "_"): tool for tool in as_tools(functions)}
+        self._max_calls = max_calls
+
+    def describe(self, prompt: str) -> str:
+        """Return a code tool's description: its prompt, then a line for each function."""
+        lines = [prompt] + ["It can also call:"] * bool(self.tools)
+        lines += [
+            f"{name}({', '.join(_parameters(tool))}): {tool.description}" for name, tool in self.tools.items()
+        ]
+        return "\n".join(lines)
+
+    def check_calls(self, calls: int) -> None:
+        if calls > self._max_calls:
+            raise ToolError(f"The code made more than {self._max_calls} calls.")
+
+    def bind(self, name: str, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name."""
+        names = _parameters(self.tools[name])
+        if len(positional) > len(names):
+            raise ToolError(f"{name}() takes {len(names)} arguments.")
+        return {**dict(zip(names, positional, strict=False)), **keywords}
+
+    async def call(self, name: str, values: Mapping[str, Any]) -> Any:
+        """Return a function's result as JSON values. A failure is a `ToolError` or a `ValueError`."""
+        from pydantic_core import to_json
+
+        result = await self.tools[name].invoke(to_json(values, fallback=repr).decode())
+        return json.loads(as_json(without_attachments(result)))
+
+
+def _parameters(tool: Tool) -> list[str]:
+    return list(tool.schema.get("properties", ()))
