@@ -12,7 +12,7 @@ from typing import Any
 from agency.errors import FormatError
 
 # A file that may be written, but whose folder may not be, or that is itself a mount point.
-_CANNOT_REPLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
+CANNOT_REPLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
@@ -33,7 +33,7 @@ def overwrite(path: Path, data: bytes) -> None:
         try:
             _replace(path, [data], 0o600, path.stat())
         except OSError as error:
-            if error.errno not in _CANNOT_REPLACE:
+            if error.errno not in CANNOT_REPLACE:
                 raise
             _write_in_place(path, data)
 

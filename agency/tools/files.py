@@ -1,14 +1,17 @@
 """Files under one folder."""
 
+import io
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from agency._storage.files import append, overwrite
 from agency.errors import ToolError
+from agency.tools import _no_links
+from agency.tools._pdf import UnreadablePdf, is_pdf, pdf_text
 from agency.tools.tool import FunctionTool
 
 _LARGEST_FILE = 10 * 2**20
@@ -18,8 +21,8 @@ _PAGE_CHARS = 16_000
 class Files(FunctionTool):
     """Lets the model read, write, append to and list UTF-8 text files of up to 10 MiB under a folder.
 
-    No path or symbolic link leads outside it. A write that fails leaves the file as it was. The methods raise
-    `ToolError`.
+    It also reads the text of a PDF. No path or symbolic link leads outside the folder. A write that fails
+    leaves the file as it was. The methods raise `ToolError`.
 
     Args:
         root: The folder. It is made if it is missing.
@@ -29,14 +32,21 @@ class Files(FunctionTool):
         self._root = Path(root).expanduser().resolve()
         self._root.mkdir(parents=True, exist_ok=True)
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock while it is held.
+        self._pdf_text = lru_cache(maxsize=4)(pdf_text)  # A long text is read many times, a page each time.
         super().__init__(self._files, name="files")
 
     def read(self, path: str) -> str:
-        """Return a file's text."""
+        """Return a file's text, or that of a PDF."""
         with self._using(path) as file:
-            if file.stat().st_size > _LARGEST_FILE:
+            data = _no_links.read(file, _LARGEST_FILE + 1)
+            if len(data) > _LARGEST_FILE:
                 raise ToolError(f"{path} is larger than 10 MiB.")
-            return file.read_text(encoding="utf-8-sig")
+            if not is_pdf(data):
+                return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        try:
+            return self._pdf_text(data)
+        except UnreadablePdf as cause:
+            raise ToolError(f"{path} {cause}.") from None
 
     def write(self, path: str, content: str) -> str:
         """Replace a file's text, making the file and its folders if need be."""
@@ -49,7 +59,7 @@ class Files(FunctionTool):
     def list(self, path: str = ".") -> str:
         """Return a folder's entries, one on each line. A folder's name ends in a slash."""
         with self._using(path) as folder:
-            names = [entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in os.scandir(folder)]
+            names = _no_links.entries(folder)
         return "\n".join(sorted(names)) or "The folder is empty."
 
     def _files(
@@ -81,15 +91,15 @@ class Files(FunctionTool):
             data = content.encode()
             if len(data) + (file.stat().st_size if appending and file.exists() else 0) > _LARGEST_FILE:
                 raise ToolError(f"{path} would be larger than 10 MiB.")
-            if appending:
-                append(file, data)
-            else:
-                overwrite(file, data)
+            _no_links.write(file, data, appending=appending)
         return f"Wrote {len(content)} characters to {path}."
 
     @contextmanager
     def _using(self, path: str) -> Iterator[Path]:
-        """Resolve a path within the root, and report failures without revealing where the root is."""
+        """Resolve a path within the root, and report failures without revealing where the root is.
+
+        Isolated code can change the path after this check. `_no_links` opens it safely.
+        """
         try:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 target = (self._root / path).resolve()

@@ -75,12 +75,10 @@ class Python(FunctionTool):
         workspace: The working folder, in place of `cwd`. It is made if it is missing.
         isolated: Runs the interpreter under bubblewrap, with no network and none of your files but the
             workspace. It may have 64 processes, which share `max_memory`, and write files of up to 1 GiB.
+            If bubblewrap is missing or does not work, the constructor raises `OSError`.
         functions: Functions or tools that the code may call, without `await`, up to 100 times in one run.
             They run in your program. Their arguments are validated, their results cross as JSON values, and
             their time does not count.
-
-    Raises:
-        OSError: If it is `isolated`, and bubblewrap is missing or does not work.
     """
 
     def __init__(

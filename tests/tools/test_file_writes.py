@@ -6,24 +6,33 @@ import pytest
 
 from agency import ToolError
 from agency._storage.files import overwrite, write_atomically
-from agency.tools import Files
+from agency.tools import Files, _no_links
 
 from support.helpers import run_code
+
+
+@pytest.fixture(autouse=True, params=["descriptors", "paths"])
+def opened_by(request, monkeypatch):
+    """Linux opens files through descriptors, and other systems by path."""
+    if request.param == "paths":
+        monkeypatch.setattr(_no_links, "_HAS_O_PATH", False)
+    return request.param
 
 
 def contents(folder):
     return {file.name: file.read_text() for file in folder.iterdir()}
 
 
-def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path):
+def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path, opened_by):
     (tmp_path / "old").write_text("notes")
     (tmp_path / "linked").write_text("shared")
     (tmp_path / "twin").hardlink_to(tmp_path / "linked")
     program = """
         import resource, sys
         from agency import ToolError
-        from agency.tools import Files
+        from agency.tools import Files, _no_links
 
+        _no_links._HAS_O_PATH &= sys.argv[2] == "descriptors"
         files = Files(sys.argv[1])
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         for write in (files.write, files.append):
@@ -34,7 +43,7 @@ def test_a_write_that_runs_out_of_room_changes_nothing(tmp_path):
                     except ToolError as error:
                         print(error)
     """
-    errors = run_code(program, tmp_path).stdout.splitlines()
+    errors = run_code(program, tmp_path, opened_by).stdout.splitlines()
     assert errors == [f"{name}: File too large." for name in ("old", "new", "linked") for _ in range(2)] * 2
     assert contents(tmp_path) == {"old": "notes", "linked": "shared", "twin": "shared"}
 
@@ -65,6 +74,23 @@ def test_a_write_reaches_a_hard_link_and_renews_the_time(tmp_path, text):
     assert contents(tmp_path) == dict.fromkeys(["alone", "linked", "twin"], text)
 
 
+def test_what_is_written_is_read_and_listed(tmp_path):
+    files = Files(tmp_path)
+    files.append("a/b/c", "one")
+    files.append("a/b/c", " two")
+    assert (files.read("a/b/c"), files.list("a"), files.list("a/b")) == ("one two", "b/", "c")
+
+
+def test_a_write_keeps_extended_attributes(tmp_path):
+    (tmp_path / "tagged").touch()
+    try:
+        os.setxattr(tmp_path / "tagged", "user.tag", b"red")
+    except (AttributeError, OSError):
+        pytest.skip("The file system has no extended attributes.")
+    Files(tmp_path).write("tagged", "a")
+    assert os.getxattr(tmp_path / "tagged", "user.tag") == b"red"
+
+
 def test_the_longest_name_can_be_written(tmp_path):
     name = "n" * os.pathconf(tmp_path, "PC_NAME_MAX")
     write_atomically(tmp_path / name, "a")
@@ -87,7 +113,7 @@ def test_only_what_could_be_written_in_place_is_replaced(tmp_path):
 
 
 def test_a_file_that_cannot_be_replaced_is_written_in_place(tmp_path, monkeypatch):
-    def mount_point(*_):
+    def mount_point(*_, **__):
         raise OSError(errno.EBUSY, "Device or resource busy")
 
     (tmp_path / "mounted").write_text("old")
