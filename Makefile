@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs check bench soak
+.PHONY: demo test lint docs check bench eval soak
 
 demo: $(VENV)/.local
 	$(BIN)/python examples/poet_critic.py $(ARGS)
@@ -28,6 +28,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/rows.py
 	-$(BIN)/python benchmarks/durable.py
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+eval: $(VENV)/.dev
+	$(if $(MODEL),,$(error Name a model: make eval MODEL=provider:model))
+	$(BIN)/python evals/run.py '$(MODEL)' $(ARGS)
 
 soak: $(VENV)/.dev
 	SOAK_TURNS=10000 $(BIN)/python -m pytest -s tests/test_soak.py

@@ -102,6 +102,8 @@ class Request:
         stop: Texts at which the reply ends.
         params: Further fields of the request body, sent as they are.
         sample: Tells otherwise equal requests apart in a cache. It is not sent.
+        today: The sentence in `messages` that gives today's date, if there is one. A cache key leaves it out,
+            so that a recording replays on another day.
         sink: Gets each `Delta`, and so makes the call a streamed one. It is no part of equality,
             `to_dict` or a cache key.
         restart: If set, the sink can start afresh. A wrapper may then try again after text has been sent,
@@ -120,6 +122,7 @@ class Request:
     stop: Sequence[str] = ()
     params: Mapping[str, Any] = field(default_factory=dict, hash=False)
     sample: int | None = None
+    today: str | None = None
     sink: Sink | None = field(default=None, compare=False, repr=False)
     restart: Callable[[], None] | None = field(default=None, compare=False, repr=False)
 
@@ -145,6 +148,7 @@ class Request:
             stop=list(self.stop),
             params=self.params,
             sample=self.sample,
+            today=self.today,
         )
 
     @classmethod
@@ -165,10 +169,19 @@ class Request:
             stop=list,
             params=dict,
             sample=int,
+            today=str,
         )
         fields["messages"] = [Message.from_dict(item) for item in fields.get("messages", ())]
         fields["tools"] = [ToolSpec.from_dict(item) for item in fields.get("tools", ())]
         return cls(**fields)
+
+
+def without_date(request: Request) -> Request:
+    """Return what stays the same when a request is made on another day."""
+    if not (today := request.today):
+        return request
+    messages = [replace(message, text=message.text.replace(today, "")) for message in request.messages]
+    return replace(request, messages=messages, today=None)
 
 
 def as_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ class Database:
         refuse_in_workflow(f"A database of {name}", "Use it in an activity.")
         path = file_or_none(path)
         self.path = None if path is None else Path(path).expanduser().resolve()
-        open_tables = partial(_open, self.path, name, version, schema)
+        self._open_tables = open_tables = partial(_open, self.path, name, version, schema)
         with self._reporting():
             connection = open_tables()
         self._worker: WorkerThread[sqlite3.Connection]
@@ -67,6 +67,12 @@ class Database:
                 return work(connection)
 
         return await self._submit(in_snapshot)
+
+    def read_now(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Like `read`, for a constructor: it blocks, and reads only a file."""
+        with self._reporting(), closing(self._open_tables()) as connection:
+            connection.execute("BEGIN")
+            return work(connection)
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run a function whose changes are made together or not at all."""

@@ -1,5 +1,6 @@
 """Making text safe to encode and to show, and cutting it to size."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -60,6 +61,22 @@ def truncate_favouring_last(texts: Sequence[str], limit: int) -> list[str]:
 def passages(text: str) -> list[str]:
     """Split a text into pieces that an embedding model reads whole, at a space where there is one."""
     return [piece.strip() for piece in _PASSAGE.findall(text) if not piece.isspace()]
+
+
+def as_lines(value: object) -> str:
+    """Write JSON values for a person: a line for each field or item, with texts as they are."""
+    if isinstance(value, dict) and value:
+        parts = [(f"{key}:", item) for key, item in value.items()]
+    elif isinstance(value, list) and any(isinstance(item, dict | list | str) for item in value):
+        parts = [("-", item) for item in value]
+    else:
+        return value if isinstance(value, str) else json.dumps(value)
+    lines = []
+    for label, item in parts:
+        text = as_lines(item).strip("\n").replace("\n", "\n  ")
+        is_block = label != "-" and ("\n" in text or (isinstance(item, dict | list) and text[0] not in "[{"))
+        lines.append(f"{label}\n  {text}" if is_block else f"{label} {text}")
+    return "\n".join(lines)
 
 
 def digest(*texts: str) -> str:

@@ -22,7 +22,7 @@ from agency.cli._options import TRIM_TO, add_agent_arguments, make_agent
 from agency.cli._prompt import piped_text, read_line, until_ctrl_c
 from agency.cli._report import note_cost, recording
 from agency.cli._script import note, show
-from agency.cli._tools import add_mcp_argument, add_tool_arguments, approver, make_tools, open_mcp_tools
+from agency.cli._tools import add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
 from agency.tools import WebSearch
 
@@ -41,19 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an image or a PDF for the first message; may be repeated",
     )
     add_tool_arguments(parser, "")
-    add_mcp_argument(parser)
+    parser.set_defaults(words_of="prompt")
     add_agent_arguments(parser)
 
 
 async def run(arguments: argparse.Namespace) -> int:
     attachments = [_read_attachment(path) for path in arguments.attach]
     view = TerminalView()
-    tools: list[Tool | WebSearch] = [*make_tools(arguments, view)]
-    if arguments.search:
-        tools.append(WebSearch())
-    async with open_mcp_tools(arguments.mcp, taken=[tool.name for tool in tools]) as served:
-        approve = approver(arguments, view, [tool.name for tool in served])
-        agent = make_agent("chat", arguments, tools=[*tools, *served], approve=approve, on_event=view)
+    async with open_tools(arguments, view) as opened:
+        tools: list[Tool | WebSearch] = [*opened.tools, *[WebSearch()] * arguments.search]
+        agent = make_agent("chat", arguments, tools=tools, approve=opened.approve, on_event=view)
         await _chat(agent, attachments, arguments)
     return 0
 

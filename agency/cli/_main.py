@@ -1,6 +1,8 @@
 """Choosing a command."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from agency.cli import _chat, _map, _micro, _program, _react, _society, _tasks, _web, _worker
@@ -28,7 +30,24 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
+    """Also read the words of a text that come after a flag, which argparse leaves over."""
+    parser = make_parser()
+    arguments, rest = parser.parse_known_args(words)
+    end = rest.index("--") if "--" in rest else len(rest)
+    has_unknown_flag = any(re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word) for word in rest[:end])
+    if rest and (has_unknown_flag or "words_of" not in arguments):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        setattr(
+            arguments,
+            arguments.words_of,
+            getattr(arguments, arguments.words_of) + rest[:end] + rest[end + 1 :],
+        )
+    return arguments
+
+
 def main() -> None:
     """Run the `agency` command."""
-    arguments = make_parser().parse_args()
+    arguments = parse_arguments()
     run_script(lambda: _COMMANDS[arguments.command].run(arguments))

@@ -15,8 +15,8 @@ from agency.cli._options import (
     setting,
 )
 from agency.cli._script import show
-from agency.cli._systems import make_microagents
-from agency.cli._tools import add_code_arguments, approver, code_options
+from agency.cli._systems import limits, make_microagents
+from agency.cli._tools import add_code_arguments, open_tools
 from agency.cli._view import TerminalView
 from agency.providers import connect_embedder
 from agency.systems import Microagent
@@ -25,6 +25,7 @@ from agency.systems.microagents._store import PRIME, MicroagentStore
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", nargs="*", help="the request (default: what is piped in)")
+    parser.set_defaults(words_of="request")
     stored = parser.add_mutually_exclusive_group()
     stored.add_argument("--list", action="store_true", help="list the stored agents")
     stored.add_argument("--show", metavar="ID", help="show one agent's prompt and statistics")
@@ -63,18 +64,18 @@ async def run(arguments: argparse.Namespace) -> int:
         embedder = connect_embedder(f"{provider}:{model}", **more)
 
     view = TerminalView()
-    agent = make_agent("prime", arguments, connection, approve=approver(arguments, view))
-    microagents = make_microagents(
-        agent,
-        path=path,
-        embedder=embedder,
-        max_steps=arguments.max_steps,
-        on_event=view,
-        **code_options(arguments),
-    )
-    return await converse(
-        microagents.run, " ".join(arguments.request), "request> ", view, explain=arguments.explain
-    )
+    async with open_tools(arguments, view, writes_code=True) as opened:
+        microagents = make_microagents(
+            make_agent("prime", arguments, connection, tools=opened.tools, approve=opened.approve),
+            path=path,
+            embedder=embedder,
+            on_event=view,
+            **limits(arguments),
+            **opened.code_options(),
+        )
+        return await converse(
+            microagents.run, " ".join(arguments.request), "request> ", view, explain=arguments.explain
+        )
 
 
 def original_provider() -> tuple[str, dict[str, Any]]:

@@ -47,8 +47,10 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--explain", action="store_true", help="print a table of the calls, tools and costs")
 
 
-def add_system_arguments(parser: argparse.ArgumentParser, *, max_steps: int, steps: str) -> None:
-    """Add the flags of a system, and those of its agent."""
+def add_system_arguments(
+    parser: argparse.ArgumentParser, *, max_steps: int, steps: str, quotes: bool = True
+) -> None:
+    """Add the flags of a system, and those of its agent. `quotes` is whether it has `context_chars`."""
     parser.add_argument(
         "--max-steps",
         type=int,
@@ -56,11 +58,22 @@ def add_system_arguments(parser: argparse.ArgumentParser, *, max_steps: int, ste
         metavar="N",
         help=f"the most {steps} (default: {max_steps})",
     )
+    if quotes:
+        parser.add_argument(
+            "--context-chars",
+            type=int,
+            metavar="N",
+            help="how much earlier work a prompt may quote (default: 16000, or 1200 for a local model)",
+        )
     add_agent_arguments(parser)
 
 
-def add_store_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+def add_database_argument(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument("--db", metavar="FILE", help=f"what is kept (default: {default_database(name)})")
+
+
+def add_store_arguments(parser: argparse.ArgumentParser, name: str) -> None:
+    add_database_argument(parser, name)
     add_embedder_argument(parser)
 
 

@@ -5,7 +5,7 @@ import argparse
 from agency.cli._converse import converse
 from agency.cli._options import add_system_arguments, make_agent
 from agency.cli._systems import make_react
-from agency.cli._tools import add_tool_arguments, approver, make_tools
+from agency.cli._tools import add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
 
 
@@ -16,22 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="ask for each step as JSON (default: only for a local model)",
     )
-    add_tool_arguments(parser, "sandbox")
-    add_system_arguments(parser, max_steps=15, steps="steps for one question")
+    parser.set_defaults(words_of="question")
+    add_tool_arguments(parser, "sandbox", adds_files=True)
+    add_system_arguments(parser, max_steps=15, steps="steps for one question", quotes=False)
 
 
 async def run(arguments: argparse.Namespace) -> int:
     view = TerminalView()
-    agent = make_agent(
-        "react", arguments, tools=make_tools(arguments, view), approve=approver(arguments, view)
-    )
-    react = make_react(
-        agent,
-        [],
-        structured=arguments.structured,
-        max_steps=arguments.max_steps,
-        on_event=view,
-    )
-    return await converse(
-        react.run, " ".join(arguments.question), "question> ", view, explain=arguments.explain
-    )
+    async with open_tools(arguments, view) as opened:
+        agent = make_agent("react", arguments, tools=opened.tools, approve=opened.approve)
+        react = make_react(
+            agent, [], structured=arguments.structured, max_steps=arguments.max_steps, on_event=view
+        )
+        return await converse(
+            react.run, " ".join(arguments.question), "question> ", view, explain=arguments.explain
+        )

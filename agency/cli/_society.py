@@ -3,27 +3,32 @@
 import argparse
 
 from agency.cli._converse import converse
-from agency.cli._options import add_system_arguments, make_agent
-from agency.cli._systems import make_society
-from agency.cli._tools import add_code_arguments, approver, code_options
+from agency.cli._options import add_database_argument, add_system_arguments, default_database, make_agent
+from agency.cli._systems import limits, make_society
+from agency.cli._tools import add_code_arguments, open_tools
 from agency.cli._view import TerminalView
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("message", nargs="*", help="the first message (default: what is piped in)")
     parser.add_argument("--max-people", type=int, default=8, metavar="N", help="with the leader (default: 8)")
+    parser.set_defaults(words_of="message")
+    add_database_argument(parser, "society")
     add_code_arguments(parser)
     add_system_arguments(parser, max_steps=40, steps="plans and actions for one message")
 
 
 async def run(arguments: argparse.Namespace) -> int:
     view = TerminalView()
-    agent = make_agent("Leader", arguments, approve=approver(arguments, view))
-    society = make_society(
-        agent,
-        max_people=arguments.max_people,
-        max_steps=arguments.max_steps,
-        on_event=view,
-        **code_options(arguments),
-    )
-    return await converse(society.run, " ".join(arguments.message), "you> ", view, explain=arguments.explain)
+    async with open_tools(arguments, view, writes_code=True) as opened:
+        society = make_society(
+            make_agent("Leader", arguments, tools=opened.tools, approve=opened.approve),
+            path=arguments.db or default_database("society"),
+            max_people=arguments.max_people,
+            on_event=view,
+            **limits(arguments),
+            **opened.code_options(),
+        )
+        return await converse(
+            society.run, " ".join(arguments.message), "you> ", view, explain=arguments.explain
+        )

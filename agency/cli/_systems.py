@@ -3,19 +3,26 @@
 Further keywords go to the system's constructor.
 """
 
+import argparse
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from agency import Agent, Tool
-from agency.cli._options import default_database, is_local, microagents_database
+from agency._util.fields import without_unset
+from agency.cli._options import check_counts, default_database, is_local, microagents_database
 from agency.systems import Interpreter, Microagents, Programs, ReAct, Society, TaskLoop
 from agency.vectors import Embedder
 
 _Path = str | os.PathLike[str] | None
 
 _LOCAL_CONTEXT_CHARS = 1200
-_ADA_REUSE_SCORE = 0.93  # This model scores even unrelated texts above 0.7.
+
+
+def limits(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that `--max-steps` and `--context-chars` give."""
+    check_counts(arguments, "context_chars")
+    return without_unset(max_steps=arguments.max_steps, context_chars=arguments.context_chars)
 
 
 def make_react(
@@ -26,26 +33,24 @@ def make_react(
 
 
 def make_task_loop(agent: Agent, *, path: _Path = None, **options: Any) -> TaskLoop:
-    return TaskLoop(agent, path=path or default_database("tasks"), **_sized_for(agent), **options)
+    return TaskLoop(agent, path=path or default_database("tasks"), **_sized_for(agent) | options)
 
 
 def make_interpreter(agent: Agent, programs: Programs, *, path: _Path = None, **options: Any) -> Interpreter:
     return Interpreter(
-        agent, programs, path=path or default_database("programs"), **_sized_for(agent), **options
+        agent, programs, path=path or default_database("programs"), **_sized_for(agent) | options
     )
 
 
 def make_society(agent: Agent, **options: Any) -> Society:
-    return Society(agent, **_sized_for(agent), **options)
+    return Society(agent, **_sized_for(agent) | options)
 
 
 def make_microagents(
     agent: Agent, *, embedder: Embedder | None, path: _Path = None, **options: Any
 ) -> Microagents:
-    if embedder is not None and "ada-002" in embedder.model:
-        options["reuse_score"] = _ADA_REUSE_SCORE
     path = path or microagents_database()
-    return Microagents(agent, path=path, embedder=embedder, **_sized_for(agent), **options)
+    return Microagents(agent, path=path, embedder=embedder, **_sized_for(agent) | options)
 
 
 def _sized_for(agent: Agent) -> dict[str, Any]:

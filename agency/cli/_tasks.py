@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from agency._storage.files import overwrite
+from agency._util.text import fix_surrogates
 from agency.cli._options import (
     add_store_arguments,
     add_system_arguments,
@@ -13,8 +14,9 @@ from agency.cli._options import (
 )
 from agency.cli._prompt import piped_text
 from agency.cli._report import run_and_report
-from agency.cli._systems import make_task_loop
-from agency.cli._tools import add_tool_arguments, approver, make_tools
+from agency.cli._script import model_name
+from agency.cli._systems import limits, make_task_loop
+from agency.cli._tools import add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
 
 _PREFIXES = ("openai:", "azure:", "anthropic:", "huggingface:", "local:")
@@ -30,9 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--llama-model-path", metavar="FILE", help="a GGUF model (default: $LLAMA_MODEL_PATH)"
     )
-    parser.add_argument("--export", type=Path, metavar="FILE", help="write the results as Markdown")
+    parser.add_argument(
+        "--export", type=Path, metavar="FILE", help="write the answer and every task's result as Markdown"
+    )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write the answer alone")
+    parser.set_defaults(words_of="words")
     add_store_arguments(parser, "tasks")
-    add_tool_arguments(parser, "")
+    add_tool_arguments(parser, "", adds_files=True)
     add_system_arguments(parser, max_steps=10, steps="tasks in this run")
 
 
@@ -48,19 +54,21 @@ async def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"OPENAI_TEMPERATURE must be a number, not {temperature!r}.") from None
     view = TerminalView()
     worker = arguments.baby_name or setting("BABY_NAME", "INSTANCE_NAME") or "tasks"
-    agent = make_agent(
-        worker, arguments, tools=make_tools(arguments, view), approve=approver(arguments, view)
-    )
-    loop = make_task_loop(
-        agent,
-        path=arguments.db,
-        name=arguments.table_name or setting("TABLE_NAME", "RESULTS_STORE_NAME") or "tasks",
-        embedder=make_embedder(arguments),
-        max_steps=arguments.max_steps,
-        on_event=view,
-    )
-    work = loop.run(objective, first_task=arguments.initial_task or setting("INITIAL_TASK", "FIRST_TASK"))
-    _, status = await run_and_report(work, view, explain=arguments.explain)
+    if model_name(arguments.model).lower().startswith("local:"):  # Few of these can call tools.
+        arguments.adds_files = False
+    async with open_tools(arguments, view) as opened:
+        loop = make_task_loop(
+            make_agent(worker, arguments, tools=opened.tools, approve=opened.approve),
+            path=arguments.db,
+            name=arguments.table_name or setting("TABLE_NAME", "RESULTS_STORE_NAME") or "tasks",
+            embedder=make_embedder(arguments),
+            on_event=view,
+            **limits(arguments),
+        )
+        work = loop.run(objective, first_task=arguments.initial_task or setting("INITIAL_TASK", "FIRST_TASK"))
+        outcome, status = await run_and_report(work, view, explain=arguments.explain)
+    if arguments.output and outcome.answer:
+        overwrite(arguments.output, fix_surrogates(outcome.answer.rstrip("\n") + "\n").encode())
     if arguments.export:
         overwrite(arguments.export, (await loop.markdown(objective)).encode())
     return status

@@ -1,38 +1,33 @@
-"""The flags that choose a command's tools, and asking before one touches the real machine."""
+"""The flags that choose a command's tools, and making them."""
 
 import argparse
 import shlex
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from agency import Decline, Tool, ToolCall
-from agency.cli._prompt import read_answer
-from agency.cli._view import TerminalView, describe_call
-from agency.tools import Bash, Fetch, Files, Human, Python, Sandbox, mcp_tools
+from agency.cli._approval import approver, asker
+from agency.cli._script import note
+from agency.cli._view import TerminalView
+from agency.tools import Bash, Browser, Fetch, Files, Human, Python, Sandbox, mcp_tools
 
-_NAMES = ("sandbox", "python", "bash", "fetch", "files", "human")
-_ON_THE_HOST = ("python", "bash")
+DEFAULT_WORKSPACE = "workspace"
+
+_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
 
 
-def add_tool_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+def add_tool_arguments(parser: argparse.ArgumentParser, default: str, *, adds_files: bool = False) -> None:
+    """With `adds_files`, naming a workspace and no tools is enough to work on files."""
+    parser.set_defaults(default_tools=default, adds_files=adds_files)
+    shown = (default or "none") + "; with --workspace, files too" * adds_files
+    parser.add_argument("--tools", metavar="A,B", help=f"any of {','.join(_NAMES)} (default: {shown})")
     parser.add_argument(
-        "--tools",
-        default=default,
-        metavar="A,B",
-        help=f"any of {','.join(_NAMES)} (default: {default or 'none'})",
+        "--workspace", metavar="FOLDER", help=f"the folder that tools work in (default: {DEFAULT_WORKSPACE})"
     )
-    parser.add_argument(
-        "--workspace", default="workspace", metavar="FOLDER", help="where the files tool works"
-    )
-    parser.add_argument(
-        "--yes", action="store_true", help="run risky calls, such as python and bash, without asking"
-    )
-
-
-def add_mcp_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mcp",
         action="append",
@@ -40,48 +35,112 @@ def add_mcp_argument(parser: argparse.ArgumentParser) -> None:
         metavar="SERVER",
         help="an MCP server's URL, or its command in quotes; may be repeated",
     )
+    parser.add_argument(
+        "--yes", action="store_true", help="run risky calls, such as python and bash, without asking"
+    )
 
 
 def add_web_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--allow-web", action="store_true", help="let agents read public web pages")
 
 
-def allowed_fetch(arguments: argparse.Namespace) -> Fetch | None:
-    return Fetch() if arguments.allow_web else None
-
-
 def add_code_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of a system whose agents write code."""
+    add_tool_arguments(parser, "sandbox", adds_files=True)
     add_web_argument(parser)
     parser.add_argument("--real-machine", action="store_true", help="run their code outside the sandbox")
-    parser.add_argument("--yes", action="store_true", help="run it there without asking")
 
 
-def code_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "code_tool": Python() if arguments.real_machine else None,
-        "fetch": allowed_fetch(arguments),
-    }
+@dataclass(frozen=True)
+class Tools:
+    """A command's tools, and the `approve` function that goes with them."""
 
+    tools: list[Tool]
+    approve: Callable[[ToolCall], Awaitable[bool | Decline]]
 
-def make_tools(arguments: argparse.Namespace, view: TerminalView) -> list[Tool]:
-    makers: dict[str, Callable[[], Tool]] = {
-        "sandbox": Sandbox,
-        "python": Python,
-        "bash": Bash,
-        "fetch": Fetch,
-        "files": lambda: Files(arguments.workspace),
-        "human": lambda: Human(asker(view)),
-    }
-    names = dict.fromkeys(arguments.tools.replace(",", " ").lower().split())
-    for name in names:
-        if name not in makers:
-            raise ValueError(f"There is no tool {name!r}. Choose from {', '.join(_NAMES)}.")
-    return [makers[name]() for name in names]
+    def code_options(self) -> dict[str, Any]:
+        """Return the arguments of a system whose agents write code."""
+        named = {tool.name: tool for tool in self.tools if isinstance(tool, Python | Sandbox | Fetch)}
+        return {"code_tool": named.get("python") or named["sandbox"], "fetch": named.get("fetch")}
 
 
 @asynccontextmanager
-async def open_mcp_tools(servers: list[str], taken: Collection[str]) -> AsyncIterator[list[Tool]]:
+async def open_tools(
+    arguments: argparse.Namespace, view: TerminalView, *, writes_code: bool = False, has_files: bool = False
+) -> AsyncIterator[Tools]:
+    """Give the tools that the flags name, for a block.
+
+    Args:
+        writes_code: The command has the flags of `add_code_arguments`, and always gets a tool for code.
+        has_files: The command works in the workspace whatever its tools are.
+    """
+    names = _code_tool_names(arguments) if writes_code else _tool_names(arguments)
+    # Code sees no folder that the user has not asked for: one named "workspace" may hold all of their work.
+    shared = arguments.workspace or (DEFAULT_WORKSPACE if has_files or "files" in names else None)
+    fetch = Fetch()
+    makers: dict[str, Callable[[], Tool]] = {
+        "sandbox": lambda: make_sandbox(shared, [fetch] if writes_code and "fetch" in names else []),
+        "python": lambda: Python(workspace=arguments.workspace),
+        "bash": lambda: Bash(cwd=_made(arguments.workspace)),
+        "fetch": lambda: fetch,
+        "browser": Browser,
+        "files": lambda: Files(shared or DEFAULT_WORKSPACE),
+        "human": lambda: Human(asker(view)),
+    }
+    async with AsyncExitStack() as stack:
+        tools = [makers[name]() for name in names]
+        for tool in tools:
+            if isinstance(tool, Python | Browser):
+                stack.push_async_callback(tool.aclose)
+        taken = [*_NAMES, "delegate", "answer"] if writes_code else names
+        served = await stack.enter_async_context(_open_mcp_tools(arguments.mcp, taken))
+        yield Tools([*tools, *served], approver(arguments, view, [tool.name for tool in served]))
+
+
+def make_sandbox(workspace: str | None, functions: Sequence[Tool]) -> Tool:
+    """Return real Python under bubblewrap where that works, and else a `Sandbox`."""
+    if can_isolate():
+        return replace(Python(workspace=workspace, isolated=True, functions=functions), name="sandbox")
+    return Sandbox(workspace=workspace, functions=functions)
+
+
+def can_isolate() -> bool:
+    try:
+        Python(isolated=True)
+    except OSError as error:
+        if sys.platform == "linux":
+            note(f"Code runs in a subset of Python. {error}")
+        return False
+    return True
+
+
+def _made(folder: str | None) -> Path | None:
+    if folder is None:
+        return None
+    path = Path(folder).expanduser()
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _tool_names(arguments: argparse.Namespace) -> list[str]:
+    text = arguments.tools
+    if text is None:
+        text = arguments.default_tools + ",files" * bool(arguments.adds_files and arguments.workspace)
+    names = list(dict.fromkeys(text.replace(",", " ").lower().split()))
+    for name in names:
+        if name not in _NAMES:
+            raise ValueError(f"There is no tool {name!r}. Choose from {', '.join(_NAMES)}.")
+    return names
+
+
+def _code_tool_names(arguments: argparse.Namespace) -> list[str]:
+    names = _tool_names(arguments) + ["fetch"] * arguments.allow_web
+    code = "python" if arguments.real_machine or "python" in names else "sandbox"
+    return list(dict.fromkeys([code, *(name for name in names if name != "sandbox")]))
+
+
+@asynccontextmanager
+async def _open_mcp_tools(servers: list[str], taken: Collection[str]) -> AsyncIterator[list[Tool]]:
     """Give the tools of these servers for a block. One whose name is taken gets its server's number."""
     async with AsyncExitStack() as stack:
         tools: dict[str, Tool] = {}
@@ -101,37 +160,3 @@ def _split_command(server: str) -> list[str]:
     if not words:
         raise ValueError("--mcp needs a server's URL or command.")
     return words
-
-
-def asker(view: TerminalView) -> Callable[[str], Awaitable[str]]:
-    async def ask(question: str) -> str:
-        with view.paused():  # The view has just shown the question.
-            return await read_answer("> ")
-
-    return ask
-
-
-def approver(
-    arguments: argparse.Namespace, view: TerminalView, mcp_names: Collection[str] = ()
-) -> Callable[[ToolCall], Awaitable[bool | Decline]]:
-    """Ask before a call that runs on the real machine, or on an MCP server, whose tools may do anything."""
-
-    async def approve(call: ToolCall) -> bool | Decline:
-        if arguments.yes or call.name not in (*_ON_THE_HOST, *mcp_names):
-            return True
-        # Shown whole, and with anything invisible spelled out, since this is what the user agrees to.
-        text = describe_call(call.name, call.arguments)
-        shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-        where = "an MCP server" if call.name in mcp_names else "your machine"
-        with view.paused():
-            print(f"The model wants to run this on {where}: {shown}", file=sys.stderr)
-            try:
-                answer = await read_answer("Run it? [y/N] or say why not: ")
-            except EOFError:
-                print(file=sys.stderr)
-                return False
-        if answer.lower() in ("y", "yes"):
-            return True
-        return Decline("" if answer.lower() in ("n", "no") else answer)
-
-    return approve

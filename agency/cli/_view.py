@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from agency import Event
-from agency._util.text import printable, shorten
+from agency._util.text import as_lines, printable, shorten
 
 _STYLES = {
     "thought": "dim",
@@ -14,6 +14,9 @@ _STYLES = {
     "result": "green",
     "error": "red",
     "setback": "yellow",
+    "opinion": "magenta",
+    "verdict": "magenta",
+    "review": "magenta",
     "stop": "bold",
 }
 _SILENT = ("message", "text", "reasoning", "inference")
@@ -62,10 +65,12 @@ class TerminalView:
             return
         label, text = event.kind.replace("_", " "), event.text
         if event.kind == "tool_start":
-            label, text = "action", describe_call(event.text, event.data["arguments"])
+            label, text = "action", _readable_call(event.text, event.data["arguments"])
         elif event.kind == "tool_end":
             label = "error" if event.data["is_error"] else "result"
-            text = text.removeprefix("Error: ")
+            text = _readable(text.removeprefix("Error: "))
+        elif event.kind == "decision" and event.data["reason"]:
+            text = f"{text} ({event.data['reason']})"
         elif event.kind == "stop":
             text = f"{event.data['stop']} {text}"
         indent = "  " * min(depth, 8)
@@ -81,6 +86,20 @@ def _lines(text: str) -> list[str]:
     if len(lines) <= _MOST_LINES:
         return lines
     return [*lines[: _MOST_LINES - 4], f"[... {len(lines) - _MOST_LINES + 1} lines cut ...]", *lines[-3:]]
+
+
+def _readable(text: str) -> str:
+    """Show a JSON object or list without its quotes and escapes."""
+    try:
+        value = json.loads(text)
+        return as_lines(value) if isinstance(value, dict | list) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def _readable_call(name: str, arguments: str) -> str:
+    text = describe_call(name, arguments)
+    return f"{name}\n{_readable(arguments)}" if text == f"{name} {arguments}" and "\\" in arguments else text
 
 
 def describe_call(name: str, arguments: str) -> str:

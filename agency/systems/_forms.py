@@ -14,7 +14,10 @@ ShortText = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1, "ma
 
 
 def output_model(**fields: Any) -> Any:
-    """Return a model with these fields, which the model writes in this order."""
+    """Return a model with these fields, which the model writes in this order.
+
+    It may leave out a field that is given as `(type, default)`.
+    """
     closed = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False})
     return pydantic.create_model("Answer", __config__=closed, **fields)
 

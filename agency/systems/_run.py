@@ -1,13 +1,16 @@
 """What the systems share: prompts, a step limit, events, usage and a true reason for stopping."""
 
 import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import date
 from threading import Lock
 from typing import Any
 
 from agency import (
+    AgencyError,
     Agent,
     BudgetError,
     BusyError,
@@ -36,7 +39,10 @@ from agency._util.checks import check_count
 from agency._util.loops import call_and_await
 from agency._util.templates import Template
 from agency._util.text import fix_surrogates, shorten
+from agency._util.workflows import unix_time
 from agency.tools._results import as_text, without_attachments
+
+logger = logging.getLogger("agency.systems")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +50,7 @@ class Outcome:
     """How a run ended.
 
     Attributes:
-        answer: The answer, or "" if there is none.
+        answer: The answer, or "" if there is none. At a limit, it is the best that the work so far gives.
         stop: The true reason: `"done"`, `"step_limit"`, `"budget"`, `"gave_up"` or, for a program,
             `"depth_limit"`. More may be added.
         usage: The tokens that the run spent, in all of its roles.
@@ -81,7 +87,16 @@ class Prompts:
         }
 
     def render(self, name: str, /, **data: Any) -> str:
-        return self._templates[name].render(data).strip()
+        return self._templates[name].render({"today": _today()} | data).strip()
+
+
+def _today() -> str:
+    return date.fromtimestamp(unix_time()).strftime("%A, %Y-%m-%d")
+
+
+def date_sentence() -> str:
+    """Return the date as the prompts give it, with `Today is {{ today }}.`"""
+    return f"Today is {_today()}."
 
 
 class System:
@@ -138,7 +153,7 @@ class Run:
     ) -> None:
         self.name = agent.name
         self.goal = goal
-        self.client = _Unstreamed(agent.config.client)
+        self.client = _SystemClient(agent.config.client)
         self.answer = ""
         self.steps_left = max_steps
         self._agent = agent
@@ -153,7 +168,7 @@ class Run:
         options: dict[str, Any] = {
             "client": self.client,
             "on_event": with_parent(self._relay, parent),
-            # Specialists and helpers have clients of their own, which `_Unstreamed` does not reach.
+            # Specialists and helpers have clients of their own, which `_SystemClient` does not reach.
             "stream": False if self._agent.config.stream is None else self._agent.config.stream,
         } | overrides
         return self._agent.fork(name, **options)
@@ -211,6 +226,13 @@ class Run:
             raise failure
         return value
 
+    async def conclude(self, last_call: Awaitable[str]) -> None:
+        """Take the answer of a run that ends early from one last call. Its failure must not hide why."""
+        try:
+            self.answer = (await last_call).strip() or self.answer
+        except (AgencyError, GaveUp) as error:
+            logger.warning("The last call for an answer failed: %s", error)
+
     def step(self) -> None:
         """Use up one step."""
         if self.steps_left <= 0:
@@ -257,14 +279,16 @@ class Run:
             await call_and_await(self._on_event, event)
 
 
-class _Unstreamed:
-    """Asks for whole replies. A stream that breaks cannot be retried, and would end a long run."""
+class _SystemClient:
+    """Marks the date in a request, and asks for a whole reply: a stream that breaks cannot be retried."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
 
     async def complete(self, request: Request) -> Reply:
-        reply = await complete_and_record(self.client, replace(request, sink=None))
+        sentence = date_sentence()
+        today = sentence if any(sentence in message.text for message in request.messages) else None
+        reply = await complete_and_record(self.client, replace(request, sink=None, today=today))
         if request.sink is not None and reply.message.text:
             await request.sink(Delta(reply.message.text))
         return reply

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from agency import ToolSpec
 from agency._util.loose_json import parse_loosely
+from agency._util.schema_checker import SchemaChecker
 
 FENCED = re.compile(r"\s*```(?:[\w+-]*[ \t]*\n)?(.*?)\n?[ \t]*```(?:\s*|[ \t]*\n.*)", re.DOTALL)
 
@@ -41,6 +42,16 @@ def describe_input(tool: ToolSpec) -> str:
 
 def describe(tool: ToolSpec) -> str:
     return f"{tool.name}: {tool.description} Its input is {describe_input(tool)}."
+
+
+def needs_fields(tool: ToolSpec, given: str) -> bool:
+    """Whether an input is no object, and cannot stand for the object that the tool takes."""
+    if len(tool.schema.get("properties", ())) < 2:
+        return False
+    if isinstance(json.loads(given) if _is_json(given) else parse_loosely(given), dict):
+        return False
+    arguments = as_arguments(tool, given)
+    return not _is_json(arguments) or bool(SchemaChecker(tool.schema).problems(json.loads(arguments)))
 
 
 def as_arguments(tool: ToolSpec, given: str) -> str:

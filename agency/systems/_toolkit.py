@@ -2,7 +2,7 @@
 
 from agency import Agent, Tool
 from agency.systems._tool_text import sole_parameter
-from agency.tools import Sandbox
+from agency.tools import Fetch, Python, Sandbox
 from agency.tools.tool import as_tools
 
 
@@ -12,7 +12,7 @@ class Toolkit:
     def __init__(self, agent: Agent, code_tool: Tool | None, fetch: Tool | None) -> None:
         own = as_tools(agent.config.tools)
         web = as_tools([] if fetch is None else [fetch])
-        code_tool = code_tool or next((tool for tool in own if isinstance(tool, Sandbox)), None)
+        code_tool = code_tool or next((tool for tool in own if _is_confined(tool)), None)
         [self.code] = as_tools([code_tool or Sandbox(functions=web)])
         if sole_parameter(self.code) is None:
             raise TypeError("code_tool must take one argument, the code, as Sandbox() and Python() do.")
@@ -20,3 +20,13 @@ class Toolkit:
         self.code_can_fetch = self.fetch is not None and f"\n{self.fetch.name}(" in self.code.description
         added = [tool for tool in (self.code, *web) if tool not in own]
         self.tools = {tool.name: tool for tool in as_tools([*own, *added])}
+
+    def has_side_effects(self, tool: Tool) -> bool:
+        """Any tool may, unless it is known only to read or to compute."""
+        if isinstance(tool, Sandbox):
+            return tool.has_side_effects
+        return not (tool is self.fetch or isinstance(tool, Fetch))
+
+
+def _is_confined(tool: Tool) -> bool:
+    return isinstance(tool, Sandbox) or (isinstance(tool, Python) and tool.isolated)

@@ -20,8 +20,10 @@ from agency import (
     ToolCall,
 )
 from agency.messages import new_call_id
+from agency.systems._arguments import ARGUMENTS, arguments_for
 from agency.systems._forms import ShortText, one_of, output_model
 from agency.systems._react_text import Step, parse_step
+from agency.systems._repeats import NUDGE, with_nudges
 from agency.systems._run import GaveUp, Outcome, Run, System
 from agency.systems._tool_text import as_arguments, describe_input
 from agency.tools.tool import as_tools
@@ -33,7 +35,7 @@ _TOOLS = """\
 """
 PROMPTS = {
     "system": f"""\
-Work out the answer to the user's question step by step. You have these tools:
+Today is {{{{ today }}}}. Work out the answer to the user's question step by step. You have these tools:
 {_TOOLS}
 Start each entry on a new line with its tag. To use a tool, write this and then stop:
 Thought: what you need to find out
@@ -44,13 +46,19 @@ You will be given the result as an Observation. Never write one yourself. You ma
 its Answer, or an Assumption. When you know the answer, write:
 Final Answer: the answer""",
     "structured": f"""\
-Work out the answer to the user's question step by step. You have these tools:
+Today is {{{{ today }}}}. Work out the answer to the user's question step by step. You have these tools:
 {_TOOLS}
 In each step give a short thought, an action and its input. The action is a tool's name, and you will be \
-given its result. When you know the answer, the action is final_answer and the input is the answer.""",
+given its result. Do with a tool whatever a tool can do, and never guess its result. When the work is \
+done, the action is final_answer and the input is the answer.""",
     "question": "Question: {{ question }}",
     "observation": "Observation: {{ result }}",
     "continue": "Go on. Your next step must be an action or the final answer, in the form described.",
+    "arguments": ARGUMENTS,
+    "repeat": NUDGE,
+    "last": """\
+No step is left for this question: {{ question }}
+From the observations so far, give your best answer to it now.""",
 }
 
 _ORIGIN = "react"
@@ -63,7 +71,7 @@ class ReAct(System):
 
     Later runs on the same object are follow-up questions. The agent's `approve` and `memory` apply.
     Besides an agent's events, it reports `thought`. After three steps in a row with neither an action nor
-    an answer, it gives up.
+    an answer, it gives up. At its step limit, one last call asks for the best answer so far.
 
     Args:
         agent: The agent to fork. Its own tools are offered too.
@@ -88,12 +96,11 @@ class ReAct(System):
         given = self.agent.fork(tools=tools).config.tools
         self.agent = self.agent.fork(tools=[*(t for t in self.agent.config.tools if t not in given), *given])
         self._structured = structured
-        described = [
+        self._described = [
             {"name": tool.name, "description": tool.description, "input": describe_input(tool)}
             for tool in as_tools(self.agent.config.tools)
         ]
-        rules = self.prompts.render("structured" if structured else "system", tools=described)
-        self._history: Sequence[Message] = [*self.agent.messages, Message("system", rules, origin=_ORIGIN)]
+        self._history: Sequence[Message] = [*self.agent.messages, self._rules()]
         self._paused: tuple[Run, Agent, _Steps] | None = None
 
     async def run(self, question: str) -> Outcome:
@@ -101,7 +108,8 @@ class ReAct(System):
         run = self._start(question)
         steps = _Steps(run, self.agent.name, self.prompts.render, structured=self._structured)
         conversation = self.agent.config.conversation
-        agent = run.fork(self.agent.name, client=steps, messages=self._history, conversation=conversation)
+        history = [self._rules() if message.origin == _ORIGIN else message for message in self._history]
+        agent = run.fork(self.agent.name, client=steps, messages=history, conversation=conversation)
         with self._one_at_a_time():
             return await self._go_on(run, agent, steps, question)
 
@@ -114,6 +122,10 @@ class ReAct(System):
             if self._paused is None:
                 raise RequestError("This ReAct has no paused run to resume. Start one with run().")
             return await self._go_on(*self._paused, None)
+
+    def _rules(self) -> Message:
+        text = self.prompts.render("structured" if self._structured else "system", tools=self._described)
+        return Message("system", text, origin=_ORIGIN)
 
     async def _go_on(self, run: Run, agent: Agent, steps: "_Steps", question: str | None) -> Outcome:
         self._paused = None
@@ -128,6 +140,21 @@ class ReAct(System):
     async def _work(self, run: Run, agent: Agent, steps: "_Steps", question: str | None) -> str:
         if question is not None:
             agent.listen(self.prompts.render("question", question=question))
+        try:
+            return await self._take_steps(run, agent, steps)
+        except StepLimitError:
+            await run.conclude(self._last_answer(run, agent, steps))
+            raise
+
+    async def _last_answer(self, run: Run, agent: Agent, steps: "_Steps") -> str:
+        steps.is_last = True
+        agent.append(Message("user", self.prompts.render("last", question=run.goal), origin="observation"))
+        reply = await agent.respond(tool_choice="none", max_steps=1)
+        # Asked so plainly, a model may leave out the tag.
+        is_plain = not self._structured and steps.latest.action is None
+        return steps.latest.answer or (reply if is_plain else "")
+
+    async def _take_steps(self, run: Run, agent: Agent, steps: "_Steps") -> str:
         idle = 0
         while run.steps_left or agent.pending:
             steps_before = run.steps_left
@@ -138,7 +165,8 @@ class ReAct(System):
             idle = 1 if acted else idle + 1
             if idle == _MAX_IDLE_STEPS:
                 raise GaveUp(f"{idle} steps in a row had neither an action nor an answer.")
-            agent.append(Message("user", self.prompts.render("continue"), origin="observation"))
+            if run.steps_left:
+                agent.append(Message("user", self.prompts.render("continue"), origin="observation"))
         raise StepLimitError("The run has used its max_steps.")
 
 
@@ -151,6 +179,7 @@ class _Steps:
     def __init__(self, run: Run, name: str, prompt: Callable[..., str], *, structured: bool) -> None:
         self.client = run.client
         self.latest = Step("")
+        self.is_last = False  # The call after the step limit, whose action is not run.
         self._run = run
         self._name = name
         self._prompt = prompt
@@ -159,8 +188,9 @@ class _Steps:
     async def complete(self, request: Request) -> Reply:
         if not any(message.origin == _ORIGIN for message in request.messages):
             return await self.client.complete(request)  # A memory is writing a summary.
-        self._run.step()
-        messages = [self._as_text(message) for message in request.messages]
+        if not self.is_last:
+            self._run.step()
+        messages = [self._as_text(m) for m in with_nudges(request.messages, self._prompt("repeat"))]
         plain = replace(request, messages=messages, tools=(), tool_choice=None, sink=None)
         if self._structured:
             reply, step = await self._structured_step(plain, _actions(request))
@@ -177,7 +207,24 @@ class _Steps:
             await self._run.emit("thought", self._name, step.thought)
         if request.sink is not None:
             await request.sink(Delta(f"{step.text}\n"))
-        return replace(reply, message=Message("assistant", step.text, tool_calls=_calls(step, request)))
+        calls = [] if self.is_last else await self._calls(step, request)
+        return replace(reply, message=Message("assistant", step.text, tool_calls=calls))
+
+    async def _calls(self, step: Step, request: Request) -> list[ToolCall]:
+        if step.action is None:
+            return []
+        tools = {t.name.lower(): t for t in request.tools} | {t.name: t for t in request.tools}
+        tool = tools.get(step.action) or tools.get(step.action.lower())
+        call_id = new_call_id(f"step_{len(request.messages)}", request.messages)
+        if tool is None:
+            return [ToolCall(call_id, step.action, json.dumps({"input": step.input}))]
+        if not self._structured:
+            return [ToolCall(call_id, tool.name, as_arguments(tool, step.input))]
+        task = f"{self._run.goal}\n{step.thought}"
+        arguments = await arguments_for(
+            self._run, self._prompt, tool, step.input, task=task, owner=self._name
+        )
+        return [ToolCall(call_id, tool.name, arguments)]
 
     def _as_text(self, message: Message) -> Message:
         if message.role == "tool":
@@ -208,14 +255,3 @@ def _actions(request: Request) -> list[str]:
     if request.tool_choice in names:
         return [request.tool_choice]
     return {"required": names, "none": [_FINAL]}.get(request.tool_choice or "auto", [*names, _FINAL])
-
-
-def _calls(step: Step, request: Request) -> list[ToolCall]:
-    if step.action is None:
-        return []
-    tools = {tool.name.lower(): tool for tool in request.tools} | {tool.name: tool for tool in request.tools}
-    tool = tools.get(step.action) or tools.get(step.action.lower())
-    call_id = new_call_id(f"step_{len(request.messages)}", request.messages)
-    if tool is None:
-        return [ToolCall(call_id, step.action, json.dumps({"input": step.input}))]
-    return [ToolCall(call_id, tool.name, as_arguments(tool, step.input))]

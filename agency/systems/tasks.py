@@ -5,83 +5,46 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
-from agency import Agent, Event, StepLimitError
+from agency import Agent, ContextOverflowError, Event, StepLimitError
 from agency._util.checks import check_count, check_number
 from agency._util.text import fix_surrogates, normalised, one_line, shorten, truncate_to_fit
 from agency.systems._forms import ShortText, output_model, up_to
+from agency.systems._repeats import Nudging
 from agency.systems._run import GaveUp, Outcome, Run, System
+from agency.systems._task_prompts import PROMPTS
 from agency.systems._task_queue import Task, TaskQueue, open_database
 from agency.vectors import Embedder, Record, SQLiteStore
 
-PROMPTS = {
-    "execute": """\
-You are doing one task towards this objective: {{ objective }}
-{% if results %}
-
-What earlier tasks found:
-{{ results | join("\\n\\n") }}
-{% endif %}
-
-Do this task now, and reply with its result: {{ task }}""",
-    "review": """\
-Objective: {{ objective }}
-{% if finished %}
-
-Tasks done earlier:
-{{ finished | join("\\n") }}
-{% endif %}
-{% if waiting %}
-
-Tasks waiting:
-{{ waiting | join("\\n") }}
-{% endif %}
-
-Task just done: {{ task }}
-Its result: {{ result }}
-
-Say briefly what the objective still lacks, and whether it is met. If it is not, list the new tasks that \
-it needs, up to {{ most }}. Repeat no task that is done or waiting.""",
-    "prioritise": """\
-Objective: {{ objective }}
-
-Tasks waiting, each with its number:
-{{ waiting | join("\\n") }}
-
-Give their numbers in the order in which to do them. A task comes after any that it depends on.""",
-    "answer": """\
-Objective: {{ objective }}
-
-What the tasks found:
-{{ results | join("\\n\\n") }}
-
-Write the final answer to the objective from those results.\
-{% if not met %} The work is unfinished, so say what is missing.{% endif %}""",
-}
+__all__ = ["PROMPTS", "TaskLoop"]
 
 _FIRST_TASK = "Work out what the objective needs, and do the first part of it."
 _RESULTS_RECALLED = 5
 _MAX_NEW = 5
 _MAX_WAITING = 30
+_MAX_PARTS = 30
 _POLL_SECONDS = 0.2
 
-_Review = output_model(lacking=ShortText, met=bool, tasks=up_to(_MAX_NEW, ShortText))
+_Review = output_model(
+    lacking=ShortText, met=bool, tasks=up_to(_MAX_NEW, ShortText), deliverable=(up_to(_MAX_PARTS, int), [])
+)
 
 
 class TaskLoop(System):
     """Works towards an objective through a queue of tasks that it keeps adding to.
 
     It is `"done"` when a review finds the objective met, and `"gave_up"` if the queue runs out first. Besides
-    an agent's events, it reports `queue`, `task`, `finding` and `dropped`.
+    an agent's events, it reports `queue`, `task`, `finding`, `review`, `dropped` and `shortened`.
 
     Args:
         agent: The agent to fork. Tasks may use its tools.
         path: A SQLite file. A run resumes what is stored there, and joins any process that is at work on it.
         name: Keeps runs of one objective apart within a file.
-        embedder: Finds relevant results and duplicate tasks. The default is `LocalEmbedder()`.
-        duplicate_score: A new task is dropped if its cosine with a known one reaches this, unless the two
-            hold different numbers.
-        context_chars: About how much earlier work a prompt may quote.
+        embedder: Finds relevant results. The default is `LocalEmbedder()`.
+        duplicate_score: If set, a new task is also dropped when its cosine with a known one reaches this and
+            the two hold the same numbers. By default only an equal text is.
+        context_chars: About how much earlier work a prompt may quote. The final answer's quotes all of it.
         max_steps: The most tasks in one run.
         on_event: A sync or async callable that gets each `Event`.
         prompts: Jinja texts to replace any of `agency.systems.tasks.PROMPTS`.
@@ -94,14 +57,15 @@ class TaskLoop(System):
         path: str | os.PathLike[str] | None = None,
         name: str = "tasks",
         embedder: Embedder | None = None,
-        duplicate_score: float = 0.9,
+        duplicate_score: float | None = None,
         context_chars: int = 16_000,
         max_steps: int = 10,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
-        check_number("duplicate_score", duplicate_score)
+        if duplicate_score is not None:
+            check_number("duplicate_score", duplicate_score)
         check_count("context_chars", context_chars)
         self._name = fix_surrogates(name)
         self._duplicate_score = duplicate_score
@@ -146,7 +110,7 @@ class TaskLoop(System):
                 run.answer = await self._execute(run, queue, task) if task.result is None else task.result
                 await self._review(run, queue, task, run.answer)
         except (StepLimitError, GaveUp):
-            run.answer = await self._conclude(run, queue, met=False)
+            await run.conclude(self._write_answer(run, queue, met=False))
             raise
         await self._show_queue(run, queue)
         return answer
@@ -166,7 +130,8 @@ class TaskLoop(System):
     async def _execute(self, run: Run, queue: TaskQueue, task: Task) -> str:
         results = truncate_to_fit(await self._relevant(queue, task), self._context_chars)
         config = self.agent.config
-        executor = run.role("executor", tools=config.tools, tool_choice=config.tool_choice)
+        client = Nudging(run.client, self.prompts.render("repeat"))
+        executor = run.role("executor", client=client, tools=config.tools, tool_choice=config.tool_choice)
         executor.listen(self.prompts.render("execute", objective=run.goal, task=task.text, results=results))
         try:
             result = await executor.respond()
@@ -191,20 +156,26 @@ class TaskLoop(System):
     async def _review(self, run: Run, queue: TaskQueue, task: Task, result: str) -> None:
         others = [other for other in await queue.tasks() if other.id != task.id]
         waiting = [f"- {other.text}" for other in others if other.result is None]
+        shown_waiting = truncate_to_fit(waiting, self._context_chars // 4)
+        reports = [f"{other.id}. {_report(other)}" for other in others if other.result is not None]
+        room = self._context_chars - sum(map(len, shown_waiting))
+        shown_result = shorten(result, max(room // 2, room - sum(map(len, reports))))
         prompt = self.prompts.render(
             "review",
             objective=run.goal,
+            id=task.id,
             task=task.text,
-            result=shorten(result, self._context_chars // 3),
-            finished=truncate_to_fit(
-                [f"- {_report(t)}" for t in others if t.result is not None], self._context_chars // 2
-            ),
-            waiting=truncate_to_fit(waiting, self._context_chars // 4),
+            result=shown_result,
+            finished=truncate_to_fit(reports, max(room // 2, room - len(shown_result))),
+            waiting=shown_waiting,
             most=_MAX_NEW,
+            steps_left=run.steps_left,
         )
         review = await run.ask("reviewer", prompt, _Review)
+        verdict = "The objective is met." if review.met else f"Not met. {review.lacking}"
+        await run.emit("review", run.name, verdict, met=review.met)
         if review.met:
-            await queue.finish(task, answer=await self._conclude(run, queue, met=True))
+            await queue.finish(task, answer=await self._deliverable(run, queue, review.deliverable))
             return
         new = await self._worth_adding(run, queue, review.tasks, min(_MAX_NEW, _MAX_WAITING - len(waiting)))
         await queue.finish(task, new=new)
@@ -228,6 +199,8 @@ class TaskLoop(System):
         """Return the known task that a new one repeats."""
         if same := [other for other in known if normalised(other) == normalised(text)]:
             return same[0]
+        if self._duplicate_score is None:
+            return None
         await self._store.add(Record(other, other, scope=scope) for other in known)
         for near in await self._store.search(text, scope=scope, k=10):
             # An embedding hardly tells "chapter 1" from "chapter 2".
@@ -246,13 +219,21 @@ class TaskLoop(System):
                 ranking = await run.ask("prioritiser", prompt, output_model(order=up_to(len(waiting), int)))
                 await queue.reorder(ranking.order)
 
-    async def _conclude(self, run: Run, queue: TaskQueue, *, met: bool) -> str:
-        results = truncate_to_fit(
-            [_report(task) for task in await queue.tasks() if task.result is not None], self._context_chars
-        )
-        answer: str = await run.ask(
-            "writer", self.prompts.render("answer", objective=run.goal, results=results, met=met)
-        )
+    async def _deliverable(self, run: Run, queue: TaskQueue, ids: Sequence[int]) -> str:
+        """Join the results that the reviewer named. A model that copied them out could lose a part."""
+        results = {task.id: task.result for task in await queue.tasks() if task.result}
+        if ids and all(id in results for id in ids):
+            return "\n\n".join(results[id] for id in dict.fromkeys(ids))
+        return await self._write_answer(run, queue, met=True)
+
+    async def _write_answer(self, run: Run, queue: TaskQueue, *, met: bool) -> str:
+        results = [_report(task) for task in await queue.tasks() if task.result is not None]
+        prompt = partial(self.prompts.render, "answer", objective=run.goal, met=met)
+        try:
+            answer: str = await run.ask("writer", prompt(results=results))
+        except ContextOverflowError:
+            await run.emit("shortened", run.name, "The results are too long for the model to read whole.")
+            answer = await run.ask("writer", prompt(results=truncate_to_fit(results, self._context_chars)))
         return answer
 
     async def _show_queue(self, run: Run, queue: TaskQueue) -> None:

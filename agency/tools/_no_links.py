@@ -63,6 +63,18 @@ def write(path: Path, data: bytes, *, appending: bool) -> None:
                     _write_in_place(file, data)
 
 
+@contextmanager
+def pinned(folder: Path, *, make: bool = False) -> Iterator[Path]:
+    """Yield a path that leads to this very folder, whatever is renamed or linked meanwhile."""
+    if not _HAS_O_PATH:
+        if make:
+            folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+        return
+    with _open_folder(folder, make=make) as descriptor:
+        yield Path(f"/proc/self/fd/{descriptor}")
+
+
 def _names(folder: Path | int) -> list[str]:
     with os.scandir(folder) as found:
         return [entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in found]

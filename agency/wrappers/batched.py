@@ -15,7 +15,7 @@ from agency._metering.recorder import record_attempt
 from agency._metering.usage import BATCH_TIER
 from agency._util.checks import check_number
 from agency._util.loops import PerLoop
-from agency.client import Client, Reply, Request
+from agency.client import Client, Reply, Request, without_date
 from agency.errors import AgencyError
 from agency.record import Batch
 from agency.wrappers._base import Wrapper
@@ -114,7 +114,7 @@ class Batched(Wrapper):
         request, url, started = reader.request, self._provider.endpoint + path, time.monotonic()
         # Not a hash of the body, which a later release may write differently.
         asked = json.dumps(
-            [url, request.to_dict(), sorted(reader.target.refused)], sort_keys=True, default=str
+            [url, without_date(request).to_dict(), sorted(reader.target.refused)], sort_keys=True, default=str
         )
         key = hashlib.sha256(asked.encode()).hexdigest()
         line = None

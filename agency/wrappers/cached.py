@@ -14,7 +14,7 @@ from agency._metering.recorder import Recorder, complete_and_record, record_atte
 from agency._util.checks import check_number
 from agency._util.fields import without_unset
 from agency._util.text import shorten
-from agency.client import Client, Reply, Request
+from agency.client import Client, Reply, Request, without_date
 from agency.errors import BudgetError, CacheMissError, IncompleteReplyError, RequestError
 from agency.wrappers._base import Wrapper
 from agency.wrappers._cache.entries import VERSION, Entries
@@ -30,6 +30,7 @@ class Cached(Wrapper):
     The key is the whole request, with the endpoint and the defaults of the provider behind the wrappers.
     A hit is streamed too. Errors, refusals, empty replies, fallback replies and those of a turn that ended in
     `OutputError` are never served again. A damaged entry is a miss, and a broken cache is a logged warning.
+    The reply to a request with `today` is served on that day only, except as a recording.
 
     Args:
         client: The client to call on a miss.
@@ -120,13 +121,13 @@ class Cached(Wrapper):
                 name: getattr(self._provider, name, None) for name in ("endpoint", "model", "api", "params")
             }
         try:
-            text = _canonical_json([VERSION, without_unset(**scope), request.to_dict()])
+            text = _canonical_json([VERSION, without_unset(**scope), without_date(request).to_dict()])
         except (TypeError, ValueError) as error:
             raise RequestError(f"The request's params must be JSON values: {error}.") from None
         return hashlib.sha256(text.encode()).hexdigest()
 
     async def _fetch(self, key: str, request: Request) -> Reply:
-        stored = await self._entries.read(key)
+        stored = await self._entries.read(key, today=request.today)
         if stored is not None:
             return replace(stored, cached=True)
         if self._replay_only:
@@ -142,7 +143,8 @@ class Cached(Wrapper):
         is_empty = not has_content and reply.finish != "unfinished"
         # An empty value is asked for again, and a replay of that turn needs both replies.
         if not reply.fallback and (not is_empty or request.output_schema is not None):
-            await self._entries.write(key, reply, rejected=is_empty or reply.finish == "refusal")
+            rejected = is_empty or reply.finish == "refusal"
+            await self._entries.write(key, reply, rejected=rejected, today=request.today)
         return reply
 
 

@@ -13,10 +13,9 @@ from agency.cli._options import (
     make_memory,
 )
 from agency.cli._systems import make_interpreter, make_microagents, make_react, make_society, make_task_loop
-from agency.cli._tools import allowed_fetch
 from agency.providers import LocalEmbedder
 from agency.systems import Outcome, Program, Programs
-from agency.tools import Sandbox
+from agency.tools import Fetch, Sandbox
 
 NAMES = ("Agent", "ReAct", "Task loop", "Program", "Society", "Microagents")
 
@@ -48,7 +47,7 @@ class Systems:
         if self.programs.entry not in self.programs:
             raise ValueError(f"{arguments.programs} has no main.cypher. Name the file to start with.")
         self._embedder = make_embedder(arguments) or LocalEmbedder()
-        self._fetch = allowed_fetch(arguments)
+        self._fetch = Fetch() if arguments.allow_web else None
         self._workspace = arguments.workspace
         self._memory_for_tools = make_memory(arguments, has_tools=True)
 

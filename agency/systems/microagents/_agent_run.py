@@ -5,6 +5,7 @@ from typing import Any
 
 from agency.systems._run import Run
 from agency.systems._toolkit import Toolkit
+from agency.systems.microagents._race import Attempt, Call
 from agency.systems.microagents._store import Microagent, MicroagentStore
 
 
@@ -16,7 +17,9 @@ class AgentRun:
         store: Holds the agents that it has created. A candidate has one of its own, in memory, so that
             they are only kept if it is.
         caller: The run that delegated to it. The prime agent's has none.
+        attempt: A candidate's place in its race.
         transcript: Each action with its result, and at last the answer.
+        delegated: Whether it has handed work to another agent.
         helped: Whether an agent that it delegated to has passed the judge.
     """
 
@@ -25,9 +28,11 @@ class AgentRun:
     request: str
     store: MicroagentStore
     caller: "AgentRun | None" = None
+    attempt: Attempt | None = None
     transcript: list[str] = field(default_factory=list)
     tool_calls: int = 0
     used_web: bool = False
+    delegated: bool = False
     helped: bool = False
     answer: str = ""
     criticism: str = ""
@@ -40,6 +45,15 @@ class AgentRun:
     def chain(self) -> list[Microagent]:
         """The agents at work, from the one that the prime agent called to this one."""
         return [] if self.caller is None else [*self.caller.chain, self.agent]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Its own attempt and those of its callers, the innermost first."""
+        own = [] if self.attempt is None else [self.attempt]
+        return own if self.caller is None else own + self.caller.attempts
+
+    def inherit(self, calls: list[Call]) -> None:
+        self.transcript += [f"An earlier attempt did this, so it stands. {call.report}" for call in calls]
 
     async def children(self, toolkit: Toolkit) -> list[Microagent]:
         """Return the agents that it has created and that can work with these tools."""

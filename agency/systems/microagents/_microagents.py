@@ -9,7 +9,7 @@ from dataclasses import replace
 from agency import Agent, Event, StepLimitError, Tool
 from agency._util.checks import check_count, check_number
 from agency._util.loops import cancel_and_wait
-from agency._util.text import normalised, truncate_to_fit
+from agency._util.text import normalised, shorten, truncate_favouring_last, truncate_to_fit
 from agency.systems._forms import ShortText, one_of, output_model
 from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._tool_text import describe
@@ -18,10 +18,13 @@ from agency.systems.microagents._action_loop import ActionLoop
 from agency.systems.microagents._agent_run import AgentRun
 from agency.systems.microagents._prompts import PROMPTS
 from agency.systems.microagents._purposes import Purposes
+from agency.systems.microagents._race import Attempt, Race
 from agency.systems.microagents._store import PRIME, Microagent, MicroagentStore
 from agency.vectors import Embedder
 
 _CANDIDATES = 3
+_SHORTLIST = 5
+_NONE = "none"
 _PASS_MARK = 4
 _REMEMBERED = 20
 
@@ -31,18 +34,19 @@ _Verdict = output_model(criticism=ShortText, score=one_of(range(1, 6)))
 class Microagents(System):
     """A prime agent that answers by delegating to agents that are written for a purpose, judged and kept.
 
-    Later runs on the same object are follow-ups. It has `"gave_up"` if no agent passed the judge. Besides an
-    agent's events, it reports `delegate`, `reused`, `candidate`, `written`, `answer`, `verdict`, `evolved`,
-    `kept`, `cancelled`, `failed` and `demoted`.
+    Later runs on the same object are follow-ups. It has `"gave_up"` if it delegated and no agent passed.
+    Besides an agent's events, it reports `delegate`, `reused`, `candidate`, `written`, `answer`, `verdict`,
+    `evolved`, `skipped`, `kept`, `cancelled`, `failed` and `demoted`.
 
     Args:
         agent: The agent to fork. The microagents may use its tools, and its `approve` applies.
         path: A SQLite file for the agents.
-        embedder: Compares purposes. The default is `LocalEmbedder()`.
-        code_tool: Runs the code that agents write. The default is the agent's `Sandbox`, or a new one.
+        embedder: Shortlists the agents for a purpose. The default is `LocalEmbedder()`.
+        code_tool: Runs the code that agents write. The default is the agent's isolated `Python` or its
+            `Sandbox`, or else a new `Sandbox`.
         fetch: A `Fetch`, to let agents and the default sandbox read the web.
         starters: Whether to add the starter agents. One that was deleted does not come back.
-        reuse_score: An agent is reused if the cosine between its purpose and the wanted one reaches this.
+        reuse_score: The least cosine between an agent's purpose and the wanted one, for it to be shortlisted.
         max_depth: The most levels of agents below the prime one.
         max_moves: The most actions of one agent for one request. The last is its answer.
         max_evolutions: How often a candidate may rewrite its prompt.
@@ -61,7 +65,7 @@ class Microagents(System):
         code_tool: Tool | None = None,
         fetch: Tool | None = None,
         starters: bool = True,
-        reuse_score: float = 0.8,
+        reuse_score: float = 0.3,
         max_depth: int = 3,
         max_moves: int = 6,
         max_evolutions: int = 2,
@@ -118,18 +122,23 @@ class Microagents(System):
         await self._store.delete(id)
 
     async def _run_prime(self, prime: AgentRun) -> str:
-        await self._action_loop.work(prime)
-        if not prime.helped:
+        try:
+            await self._action_loop.work(prime)
+        except StepLimitError:
+            await prime.run.conclude(self._action_loop.last_answer(prime))
+            raise
+        if prime.delegated and not prime.helped:
             prime.run.answer = prime.answer
             raise GaveUp("No agent passed the judge.")
         return prime.answer
 
     async def _delegate(self, caller: AgentRun, purpose: str, request: str) -> str:
+        caller.delegated = True
         if not purpose or normalised(purpose) in (normalised(agent.purpose) for agent in caller.chain):
             return "Error: Name a purpose that differs from your own, and from those of your callers."
         await caller.emit("delegate", f"{purpose}: {request}")
         try:
-            if agent := await self._find(caller, purpose):
+            if agent := await self._find(caller, purpose, request):
                 answer = await self._reuse(AgentRun(caller.run, agent, request, caller.store, caller))
             else:
                 answer = await self._race(caller, purpose, request)
@@ -140,15 +149,20 @@ class Microagents(System):
             caller.run.answer = answer
         return f"Result: {answer}"
 
-    async def _find(self, caller: AgentRun, purpose: str) -> Microagent | None:
-        """Return the caller's own child whose purpose is nearest, if that is near enough."""
-        children = await caller.children(self._toolkit)
-        if same := [child for child in children if normalised(child.purpose) == normalised(purpose)]:
-            return same[0]
-        if not children:
+    async def _find(self, caller: AgentRun, purpose: str, request: str) -> Microagent | None:
+        """Return the caller's own child for a purpose, if it has one."""
+        children = {normalised(c.purpose): c for c in reversed(await caller.children(self._toolkit))}
+        if not children or normalised(purpose) in children:
+            return children.get(normalised(purpose))
+        # An embedding cannot tell "CSV to JSON" from "JSON to CSV", so the model has the last word.
+        ranked = await self._purposes.nearest(purpose, [child.purpose for child in children.values()])
+        shortlist = [name for name, score in ranked[:_SHORTLIST] if score >= self._reuse_score]
+        if not shortlist:
             return None
-        place, score = await self._purposes.nearest(purpose, [child.purpose for child in children])
-        return children[place] if score >= self._reuse_score else None
+        shown = shorten(request, self._context_chars // 4)
+        prompt = self.prompts.render("choose", purpose=purpose, request=shown, agents=shortlist)
+        chosen = await caller.ask("chooser", prompt, output_model(agent=one_of([*shortlist, _NONE])))
+        return None if chosen.agent == _NONE else children[normalised(chosen.agent)]
 
     async def _reuse(self, agent_run: AgentRun) -> str:
         await agent_run.emit("reused", prompt=agent_run.agent.prompt)
@@ -165,7 +179,8 @@ class Microagents(System):
             Microagent(id=os.urandom(4).hex(), purpose=purpose, prompt="") for _ in range(_CANDIDATES)
         ]
         entries = [AgentRun(caller.run, blank, request, MicroagentStore(), caller) for blank in candidates]
-        tasks = [asyncio.create_task(self._run_candidate(entry, n)) for n, entry in enumerate(entries)]
+        race = Race()
+        tasks = [asyncio.create_task(self._run_candidate(entry, n, race)) for n, entry in enumerate(entries)]
         try:
             winner = await _first_to_pass(tasks)
         finally:
@@ -186,7 +201,7 @@ class Microagents(System):
                 await entry.emit("cancelled")
         return winner.answer
 
-    async def _run_candidate(self, agent_run: AgentRun, number: int) -> AgentRun:
+    async def _run_candidate(self, agent_run: AgentRun, number: int, race: Race) -> AgentRun:
         """Write a candidate, and improve it until it passes. Return the run that did."""
         await agent_run.emit("candidate", f"number {number + 1}")
         about = {"purpose": agent_run.agent.purpose, "request": agent_run.request}
@@ -197,10 +212,19 @@ class Microagents(System):
                 raise StepLimitError("No step is left to try a new prompt with.")
             prompt = await agent_run.ask("writer", brief, sample=number)
             agent = replace(agent_run.agent, prompt=prompt.strip(), evolutions=evolutions)
-            agent_run = AgentRun(agent_run.run, agent, agent_run.request, agent_run.store, agent_run.caller)
+            attempt = Attempt(race)
+            agent_run = AgentRun(
+                agent_run.run, agent, agent_run.request, agent_run.store, agent_run.caller, attempt
+            )
+            agent_run.inherit(attempt.catch_up())
             await agent_run.emit("evolved" if evolutions else "written", agent.prompt, prompt=agent.prompt)
-            if await self._passes(agent_run):
-                return agent_run
+            passed = False
+            try:
+                if passed := await self._passes(agent_run):
+                    return agent_run
+            finally:
+                if not passed:  # A winner keeps the lock until the others have been cancelled.
+                    attempt.release()
             brief = self.prompts.render(
                 "evolve",
                 **about,
@@ -215,6 +239,11 @@ class Microagents(System):
         """Run an agent, and judge what it really did. A judge that gives up is not the agent's failure."""
         try:
             await self._action_loop.work(agent_run)
+        except StepLimitError:  # For the prime agent's last answer.
+            if agent_run.caller is not None and agent_run.transcript:
+                work = "\n".join(truncate_favouring_last(agent_run.transcript, self._context_chars // 2))
+                agent_run.caller.transcript.append(f"Unfinished work on: {agent_run.request}\n{work}")
+            raise
         except GaveUp as error:
             score, agent_run.criticism = 1, str(error)
         else:

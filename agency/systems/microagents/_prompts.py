@@ -1,9 +1,12 @@
 """What the model is asked by the microagents."""
 
+from agency.systems._arguments import ARGUMENTS
+from agency.systems._repeats import NUDGE
+
 PROMPTS = {
     "prime": """\
-You answer the user by delegating. Split the request into parts, give each to an agent, and answer from what \
-they report.""",
+You answer the user. You have no tools, so delegate each part of the request that needs a calculation, a \
+file or a lookup, and answer from what the agents report. If it needs none of those, answer at once.""",
     "move": """\
 {{ prompt }}
 {% if cannot_fetch %}
@@ -38,6 +41,19 @@ whole question.
 {% if "answer" in actions %}
 - answer: Finish. The input is your answer.
 {% endif %}""",
+    "arguments": ARGUMENTS,
+    "repeat": NUDGE,
+    "choose": """\
+An agent is wanted for this purpose: {{ purpose }}
+Its request will be: {{ request }}
+
+There are agents with these purposes:
+{% for agent in agents %}
+- {{ agent }}
+{% endfor %}
+
+Name the one whose purpose covers the request. If each does a different job, however alike its words, say \
+none.""",
     "create": """\
 Write the instructions for an agent whose purpose is: {{ purpose }}
 It will get many requests, such as: {{ request }}
@@ -68,6 +84,7 @@ The criticism: {{ criticism }}
 Write better instructions, of about 50 words, for any such request. Reply with only the instructions.""",
     "judge": """\
 An agent's purpose is: {{ purpose }}
+Today is {{ today }}.
 It was asked: {{ request }}
 What it did:
 {{ transcript | join("\\n") }}

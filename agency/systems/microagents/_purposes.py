@@ -23,8 +23,8 @@ class Purposes:
         self._database = Database(path, "purposes", 1, _SCHEMA)
         self._embedder = checked_embedder(embedder)
 
-    async def nearest(self, wanted: str, purposes: Sequence[str]) -> tuple[int, float]:
-        """Return the place of the nearest purpose, and its cosine with the wanted one."""
+    async def nearest(self, wanted: str, purposes: Sequence[str]) -> list[tuple[str, float]]:
+        """Return each purpose and its cosine with the wanted one, the nearest first."""
         [query] = await self._embed([wanted])
         model = f"{self._embedder.model}/{len(query)}"
         rows = await self._database.execute("SELECT text, vector FROM purposes WHERE model = ?", model)
@@ -34,7 +34,7 @@ class Purposes:
             added = [(model, purpose, known[purpose].tobytes()) for purpose in new]
             await self._database.execute_many("REPLACE INTO purposes VALUES (?, ?, ?)", added)
         scores = np.stack([known[purpose] for purpose in purposes]) @ query
-        return int(scores.argmax()), float(scores.max())
+        return sorted(zip(purposes, scores.tolist(), strict=True), key=lambda pair: -pair[1])
 
     async def _embed(self, texts: Sequence[str]) -> np.ndarray:
         return (await embed(self._embedder, texts)).astype("<f4")

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from agency._storage.database import Database
 from agency._util.text import digest, fix_surrogates, passages
+from agency._util.threads import in_thread
+from agency.systems.programs._passages import split_at_sentences
 from agency.systems.programs.library import Programs
 from agency.systems.programs.program import Program
 from agency.vectors import Embedder, Record, SQLiteStore
@@ -26,6 +28,18 @@ async def latest_actions(path: str | os.PathLike[str], count: int) -> list[str]:
     return [row["text"] for row in rows]
 
 
+async def written_programs(path: str | os.PathLike[str]) -> dict[str, Program]:
+    return await Memory(path, None, Programs([])).written()
+
+
+def _passages_by_id(documents: Mapping[str, str]) -> dict[str, str]:
+    return {
+        f"{name}#{number}": piece
+        for name, text in documents.items()
+        for number, piece in enumerate(split_at_sentences(text))
+    }
+
+
 class Memory:
     """Texts are embedded only when a search needs them, so a program that never searches loads no model."""
 
@@ -34,12 +48,13 @@ class Memory:
     ) -> None:
         self._database = _open(path)
         self._store = SQLiteStore(path, embedder=embedder)
+        self.embedder = self._store.embedder
         self._given = given
         self._last_indexed = 0
 
     async def temporary_copy(self) -> "Memory":
         """Return a memory with the same programs and no past actions."""
-        copy = Memory(None, self._store.embedder, self._given)
+        copy = Memory(None, self.embedder, self._given)
         for program in (await self.written()).values():
             await copy.write(program)
         return copy
@@ -73,12 +88,7 @@ class Memory:
         return await self._search("programs", query)
 
     async def find_passages(self, query: str, documents: Mapping[str, str]) -> list[dict[str, str]]:
-        pieces = {
-            f"{name}#{number}": piece
-            for name, text in documents.items()
-            for number, piece in enumerate(passages(text))
-        }
-        await self._sync_scope("documents", pieces)
+        await self._sync_scope("documents", await in_thread(lambda: _passages_by_id(documents)))
         found = await self._search("documents", query)
         return [{"filename": record.id.rpartition("#")[0], "text": record.text} for record in found]
 

@@ -2,6 +2,7 @@
 
 _CONTEXT = """\
 Objective: {{ objective }}
+Today is {{ today }}.
 {% if steps %}
 
 The latest steps:
@@ -42,13 +43,16 @@ You are playing a person who is talking to an assistant. The conversation so far
 Reply to the assistant's last message as that person would, briefly. Invent any detail that you need.""",
     "finish": """\
 Objective: {{ objective }}
+Today is {{ today }}.
 
 The steps that were taken:
 {{ steps | join("\\n") }}
 
-Answer the objective from those steps. If it was not a question, say briefly what was done.""",
+Answer the objective from those steps. If it was not a question, say briefly what was done.\
+{% if unfinished %} The steps ran out before the end, so say what is missing.{% endif %}""",
     "judge": """\
 An assistant was given this objective: {{ objective }}
+Today is {{ today }}.
 
 The steps that it took:
 {{ trace }}

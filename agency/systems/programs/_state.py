@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from agency._util.text import shorten, truncate_to_fit
 from agency.systems._run import Run
 from agency.systems.programs.program import Node, Program
 from agency.tools._results import as_text
@@ -31,6 +32,22 @@ class State:
         self.trace.append(entry)
         self.recent.append(entry)
 
+    def quoted(self, chars: int, count: int | None = None) -> list[str]:
+        """Return the steps for a prompt: the latest `count`, or all, in about `chars` characters.
+
+        Where they do not fit, older decisions and calls go first, since what was read is in the actions.
+        Then the longest actions are cut, and the latest one last.
+        """
+        steps = self.recent[-count:] if count else self.recent[:]
+        if sum(map(len, steps)) <= chars:
+            return steps
+        steps = [step for step in steps[:-1] if _is_action(step)] + steps[-1:]
+        at = max((place for place, step in enumerate(steps) if _is_action(step)), default=0)
+        older, newer = steps[:at], truncate_to_fit(steps[at + 1 :], chars // 4)
+        room = chars - sum(map(len, newer))
+        latest = shorten(steps[at], max(room // 2, room - sum(map(len, older))))
+        return [*truncate_to_fit(older, max(room // 2, room - len(latest))), latest, *newer]
+
     def say(self, role: str, message: str) -> None:
         self.chat.append({"role": role, "message": message})
 
@@ -50,3 +67,7 @@ class State:
             return as_text(held.get(key, "") if key and isinstance(held, dict) else held)
 
         return _PLACEHOLDER.sub(value, node.prompt), unmentioned
+
+
+def _is_action(step: str) -> bool:
+    return step.partition("\n")[2].startswith("Action Purpose: ")

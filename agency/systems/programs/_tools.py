@@ -13,9 +13,10 @@ from agency._util.threads import in_thread
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._memory import Memory
 from agency.systems.programs._state import State
+from agency.systems.programs._upload import upload
 from agency.systems.programs._workspace import Workspace, locate
 from agency.systems.programs.program import Program
-from agency.tools import Sandbox
+from agency.tools import Python, Sandbox
 from agency.tools.tool import FunctionTool
 
 Fields = dict[str, Any]
@@ -36,6 +37,7 @@ _NAMES = {
     "write_files": "WriteFiles",
     "append_files": "AppendFiles",
     "shell": "InternalShell Shell VirtualShell",
+    "upload": "Upload",
     "run_code": "CodeInterpreter",
     "call_program": "CallProgram CallGraphProgram",
     "read_program": "ReadProgram ReadGraphProgram",
@@ -83,9 +85,11 @@ class Toolbox:
     protected: Collection[str]
     check: Callable[[Program, dict[str, Program]], None]
     ask: Callable[[str], Awaitable[str]]
+    code_tool: Callable[[], Python | Sandbox]
 
     def tool(self, method: str) -> Tool:
-        return _BuiltIn(getattr(self, method), name=_NAMES[method].split()[0])
+        description = self.code_tool().description if method == "run_code" else None
+        return _BuiltIn(getattr(self, method), name=_NAMES[method].split()[0], description=description)
 
     async def predict(self, text: str) -> Fields:
         await self._emit("thought", text)
@@ -177,9 +181,20 @@ class Toolbox:
         )
         return {"unix_shell_command": unix_shell_command, "observation": output}
 
+    async def upload(self, path: str) -> Fields:
+        """Hand a file or a folder to the user, as a zip archive."""
+        archive = await in_thread(lambda: upload(self.workspace, locate(path, self.state.directory)))
+        await self._emit("upload", archive)
+        return {"path": path, "observation": f"The user has it as {archive}."}
+
     async def run_code(self, code: str) -> Fields:
-        """Run Python with no files, network or other packages, and see what it prints."""
-        return {"code": code, "observation": await Sandbox().execute(code)}
+        """Run Python in the workspace, with no network, and see what it prints."""
+        tool = self.code_tool()
+        try:
+            return {"code": code, "observation": await tool.execute(code)}
+        finally:
+            if isinstance(tool, Python):
+                await tool.aclose()
 
     async def call_program(self, selected_program: str) -> Fields:
         """Run a program, given its name."""

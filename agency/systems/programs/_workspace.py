@@ -7,15 +7,16 @@ import shlex
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from agency import ToolError
-from agency.tools import Files
+from agency.tools import Files, _no_links
 
 logger = logging.getLogger(__name__)
 
 HOME = "/home/user"
+UPLOADS = "uploads"
 _COMMANDS = "cd, ls, mkdir, mv, pwd, rm, tree"
 
 
@@ -36,16 +37,38 @@ class Workspace(Files):
         shutil.copytree(self._root, copy._root, symlinks=True, dirs_exist_ok=True)
         return copy
 
+    @property
+    def root(self) -> Path:
+        return self._root
+
+    def files(self, path: str) -> Sequence[str]:
+        """Return a file, or those in a folder that are neither hidden nor uploads."""
+        with self._using(path) as target:
+            if not target.is_dir():
+                return [path]
+        names = [posixpath.normpath(f"{path}/{name}") for name in self._tree(path) if not name.endswith("/")]
+        return [name for name in names if not (name.startswith(f"{UPLOADS}/") and name.endswith(".zip"))]
+
     def documents(self) -> dict[str, str]:
         """Return the text of each file that is not hidden, by its path."""
         texts = {}
-        for name in self._tree("."):
-            if not name.endswith("/"):
-                try:
-                    texts[name] = self.read(name)
-                except ToolError as error:
-                    logger.warning("A document cannot be searched: %s", error)
+        for name in self.files("."):
+            try:
+                texts[name] = self.read(name)
+            except ToolError as error:
+                logger.warning("A document cannot be searched: %s", error)
         return texts
+
+    def read_bytes(self, path: str, limit: int) -> bytes:
+        with self._using(path) as file:
+            return _no_links.read(file, limit)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a file unless it exists, and return whether it was written."""
+        with self._using(path) as file:
+            if is_new := not file.exists():
+                _no_links.write(file, data, appending=False)
+        return is_new
 
     def shell(self, command: str, directory: str) -> tuple[str, str]:
         """Run one command. Return what it printed, and the working directory after it."""
@@ -65,8 +88,8 @@ class Workspace(Files):
                 return "\n".join(self._tree(paths[0] if paths else directory)) or "No files.", directory
             case "mkdir", [_, *_]:
                 for path in paths:
-                    with self._using(path) as folder:
-                        folder.mkdir(parents=True, exist_ok=True)
+                    with self._using(path) as folder, _no_links.pinned(folder, make=True):
+                        pass
             case "mv", [source, target]:
                 self._move(source, target)
             case "rm", [_, *_]:
@@ -111,11 +134,13 @@ class Workspace(Files):
             destination = place / entry.name if place.is_dir() else place
             if os.path.lexists(destination):
                 raise ToolError(f"{destination.name} is already there. Remove it first.")
-            entry.rename(destination)
+            with _no_links.pinned(entry.parent) as old, _no_links.pinned(destination.parent) as new:
+                (old / entry.name).rename(new / destination.name)
 
     def _remove(self, path: str, *, folders: bool) -> None:
-        entry = self._entry(path)
-        with self._using(posixpath.dirname(path)):
+        name = self._entry(path).name
+        with self._using(posixpath.dirname(path)) as parent, _no_links.pinned(parent) as folder:
+            entry = folder / name
             if entry.is_symlink() or not entry.is_dir():
                 entry.unlink()
             elif folders:

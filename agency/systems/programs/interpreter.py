@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
-from agency import Agent, Event, Tool, ToolError
+from agency import Agent, Event, StepLimitError, Tool, ToolError
 from agency._storage.database import file_or_none
 from agency._util.checks import check_count
 from agency._util.text import fix_surrogates, shorten, truncate_to_fit
 from agency._util.threads import in_thread
 from agency.systems._forms import ShortText, one_of, output_model
-from agency.systems._run import Outcome, System, TooDeep
+from agency.systems._run import Outcome, System, TooDeep, date_sentence
 from agency.systems._tool_text import as_arguments
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._examples import Optimization, examples_for, fingerprint
@@ -25,7 +25,7 @@ from agency.systems.programs._tools import BUILT_IN, FREE_TEXT, Toolbox, simplif
 from agency.systems.programs._workspace import Workspace
 from agency.systems.programs.library import Programs, with_dependencies
 from agency.systems.programs.program import Node, Program, error_at, graph_of
-from agency.tools import Human
+from agency.tools import Human, Python, Sandbox
 from agency.tools._results import as_text
 from agency.tools.tool import as_tools
 from agency.vectors import Embedder
@@ -50,8 +50,8 @@ class Interpreter(System):
     """Runs graph programs. Its runs may overlap.
 
     The answer is the last thing that `Speak` said; if nothing was, one more call writes it. Besides an
-    agent's events, it reports `step`, `decision`, `thought`, `say`, `question`, `reply`, `objective` and
-    `inference`.
+    agent's events, it reports `step`, `decision`, `thought`, `say`, `question`, `reply`, `objective`,
+    `upload` and `inference`.
 
     Args:
         agent: The agent to fork. Its tools and its `approve` apply.
@@ -61,11 +61,12 @@ class Interpreter(System):
         ask_user: A sync or async callable from a question to its answer. Without one, the model answers.
         workspace: The folder that programs may read, search and change. The default is `path` with `.files`
             added, or else a temporary one.
+        isolated: Runs `CodeInterpreter`'s code in `Python(isolated=True)`, in place of a `Sandbox`.
         path: A SQLite file for written programs, past actions and their vectors.
         embedder: For the searches. The default is `LocalEmbedder()`.
         optimization: What `optimize` returned. Each node is shown its examples.
         language: What `{language}` stands for.
-        history: How many of the latest steps a prompt quotes.
+        history: The most steps that a prompt quotes. By default it quotes all that fit.
         context_chars: About how much of them it may quote.
         max_steps: The most nodes in one run. Calls and ends count.
         on_event: A sync or async callable that gets each `Event`.
@@ -81,18 +82,20 @@ class Interpreter(System):
         entry: str | None = None,
         ask_user: Callable[[str], str | Awaitable[str]] | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        isolated: bool = False,
         path: str | os.PathLike[str] | None = None,
         embedder: Embedder | None = None,
         optimization: Optimization | None = None,
         language: str = "English",
-        history: int = 5,
+        history: int | None = None,
         context_chars: int = 16_000,
         max_steps: int = 50,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
-        check_count("history", history)
+        if history is not None:
+            check_count("history", history)
         check_count("context_chars", context_chars)
         if isinstance(programs, Program):
             programs = Programs([programs], entry=programs.name)
@@ -117,6 +120,7 @@ class Interpreter(System):
             workspace = f"{os.fspath(path)}.files"
         self._workspace = Workspace(workspace)
         self._workspace.refuse_inside(filter(None, [path, *(program.path for program in programs.values())]))
+        self._isolated = isolated
         self._memory = Memory(path, embedder, programs)
         self._optimization = optimization
         self._language = language
@@ -154,14 +158,19 @@ class Interpreter(System):
 
     async def _work(self, state: State) -> str:
         run = state.run
-        await self._call(state, state.programs[self._entry], run.goal, depth=1)
-        if not run.answer:
-            steps = truncate_to_fit(state.recent, self.context_chars)
-            run.answer = await run.ask(
-                "writer", self.prompts.render("finish", objective=state.objective, steps=steps)
-            )
-            state.say("AI", run.answer)
-        return run.answer
+        try:
+            await self._call(state, state.programs[self._entry], run.goal, depth=1)
+        except StepLimitError:
+            await run.conclude(self._write_answer(state, unfinished=True))
+            raise
+        return run.answer or await self._write_answer(state, unfinished=False)
+
+    async def _write_answer(self, state: State, *, unfinished: bool) -> str:
+        steps = state.quoted(self.context_chars)
+        prompt = self.prompts.render("finish", objective=state.objective, steps=steps, unfinished=unfinished)
+        answer: str = await state.run.ask("writer", prompt)
+        state.say("AI", answer)
+        return answer
 
     async def _call(self, state: State, program: Program, purpose: str, depth: int) -> None:
         if depth > MAX_DEPTH:
@@ -248,7 +257,7 @@ class Interpreter(System):
         prompt = self.prompts.render(
             template,
             objective=state.objective,
-            steps=truncate_to_fit(state.recent[-self._history :], self.context_chars),
+            steps=state.quoted(self.context_chars, self._history),
             variables={name: shorten(value, self.context_chars) for name, value in variables.items()},
             purpose=node.purpose,
             prompt=text,
@@ -258,7 +267,8 @@ class Interpreter(System):
         role = "decider" if node.kind == "decision" else "actor"
         value = await state.run.ask(role, prompt, output, examples=examples)
         where = {"program": program.name, "node": node.id, "fingerprint": fingerprint(program, node)}
-        await state.run.emit("inference", state.run.name, prompt=prompt, reply=as_text(value), **where)
+        undated = prompt.replace(f"{date_sentence()}\n", "")  # It may become an example for another day.
+        await state.run.emit("inference", state.run.name, prompt=undated, reply=as_text(value), **where)
         return value
 
     async def _ask(self, state: State, question: str) -> str:
@@ -280,7 +290,13 @@ class Interpreter(System):
             protected=self._protected,
             check=self._check,
             ask=partial(self._ask, state),
+            code_tool=self._code_tool,
         )
+
+    def _code_tool(self) -> Python | Sandbox:
+        """Return a new one for each action, since runs may overlap."""
+        root = self._workspace.root
+        return Python(workspace=root, isolated=True) if self._isolated else Sandbox(workspace=root)
 
     def _check(self, first: Program, programs: Mapping[str, Program]) -> None:
         """Raise `ProgramError` if a run of this program could come to a tool or a program that is missing."""

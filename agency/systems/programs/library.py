@@ -1,5 +1,6 @@
 """A set of programs that can call one another."""
 
+import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +9,8 @@ from typing import Self
 
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs.program import Program, error_at, graph_of
+
+logger = logging.getLogger("agency.systems")
 
 
 class Programs(Mapping[str, Program]):
@@ -32,22 +35,31 @@ class Programs(Mapping[str, Program]):
             callees(program, self._programs)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str], *, entry: str | None = None, strict: bool = False) -> Self:
         """Load the `.cypher` files in a folder and its subfolders, except hidden ones.
 
         Given one file, load it as the entry, with the programs beside it that it calls.
+
+        Args:
+            path: The folder or the file.
+            entry: The program that a run starts with. In a folder, the default is `main`.
+            strict: Raises for any file that cannot be run. Otherwise one that the entry does not need is
+                left out, with a logged warning.
         """
         path = Path(path).expanduser()
         if path.is_dir():
             if not (files := _files_under(path)):
                 raise ProgramError(f"There are no .cypher files in {path}.")
-            return cls(map(Program.load, files))
+            entry = entry or "main"
+            if strict or entry not in map(_name, files):
+                return cls(map(Program.load, files), entry=entry)
+            return cls(_runnable(files, entry), entry=entry)
         loaded = [Program.load(path)]
         for program in loaded:
             wanted = {node.program for node in program.nodes if node.program} - {p.name for p in loaded}
             files = _files_under(path.parent) if wanted else []
-            loaded += [Program.load(f) for f in files if unicodedata.normalize("NFC", f.stem) in wanted]
-        return cls(loaded, entry=loaded[0].name)
+            loaded += [Program.load(f) for f in files if _name(f) in wanted]
+        return cls(loaded, entry=entry or loaded[0].name)
 
     def __getitem__(self, name: str) -> Program:
         return self._programs[name]
@@ -73,6 +85,43 @@ def with_dependencies(program: Program, programs: Mapping[str, Program]) -> list
     for caller in found:
         found += {callee.name: callee for callee in callees(caller, programs) if callee not in found}.values()
     return found
+
+
+def _runnable(files: list[Path], entry: str) -> list[Program]:
+    """Return the programs that can run. If the entry is not one, raise the error that keeps it from it."""
+    programs: list[Program] = []
+    errors: dict[str, ProgramError] = {}
+    for file in files:
+        try:
+            programs.append(Program.load(file))
+        except ProgramError as error:
+            errors[_name(file)] = error
+    while broken := _with_missing_callees(programs, errors):
+        errors |= broken
+        programs = [program for program in programs if program.name not in broken]
+    if entry in errors:
+        raise errors[entry]
+    for name, failure in errors.items():
+        logger.warning("%s The program %s is left out.", failure, name)
+    return programs
+
+
+def _with_missing_callees(
+    programs: list[Program], errors: Mapping[str, ProgramError]
+) -> dict[str, ProgramError]:
+    by_name = {program.name: program for program in programs}
+    broken = {}
+    for program in programs:
+        try:
+            callees(program, by_name)
+        except ProgramError as error:
+            called = [node.program for node in graph_of(program).reachable()]
+            broken[program.name] = next((errors[name] for name in called if name in errors), error)
+    return broken
+
+
+def _name(file: Path) -> str:
+    return unicodedata.normalize("NFC", file.stem)
 
 
 def _files_under(folder: Path) -> list[Path]:

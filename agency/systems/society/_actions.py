@@ -9,10 +9,9 @@ from agency._util.text import normalised, one_line, shorten
 from agency.systems._forms import Name, ShortText, one_of, output_model, up_to
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
 from agency.systems.society._people import USER, BuiltTool, Job, Member
+from agency.systems.society._store import SocietyStore
 from agency.tools._results import as_text
 from agency.tools.tool import as_name
-
-_TAKES_A_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 
 
 class Setback(Exception):
@@ -20,8 +19,11 @@ class Setback(Exception):
 
 
 class Actions:
-    def __init__(self, leader: Member, code_tool: Tool, *, max_people: int, max_depth: int) -> None:
-        self.people = [leader]
+    def __init__(
+        self, leader: Member, code_tool: Tool, store: SocietyStore | None, *, max_people: int, max_depth: int
+    ) -> None:
+        self.people = store.load() if store else [leader]
+        self._store = store
         self._code_tool = code_tool
         self._max_people = max_people
         self._max_depth = max_depth
@@ -74,6 +76,8 @@ class Actions:
         guest = Member(name=name, persona=persona, friends=[job.person], tools=handed)
         self.people.append(guest)
         job.person.friends.append(guest)
+        if self._store:
+            await self._store.add_person(guest, job.person)
         await job.run.emit("joined", name, persona, parent=job.person.name, tools=list(handed))
         return f"You invited {name}."
 
@@ -89,10 +93,16 @@ class Actions:
             raise Setback(f"The code of {name} is not Python: {error}") from None
         if not any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in statements):
             raise Setback(f"The code of {name} does not define run(text).")
-        built = BuiltTool(name=name, description=description, schema=_TAKES_A_TEXT, code=code)
-        job.person.tools[name] = built
+        job.person.tools[name] = BuiltTool.of(name, description, code)
+        if self._store:
+            await self._store.add_tool(job.person, name)
         await job.emit("built", f"{name}\n{code}", name=name)
         return f"You built {name}."
+
+    async def remember(self, person: Member, texts: list[str]) -> None:
+        person.memory.extend(texts)
+        if self._store:
+            await self._store.add_memories(person, texts)
 
     async def use(self, job: Job, tool: str, input: str) -> str:
         chosen = job.person.tools[tool]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from agency import Tool, ToolSpec
 from agency._util.text import truncate_favouring_last, truncate_to_fit
@@ -12,7 +12,9 @@ from agency.systems._tool_text import describe
 
 USER = "User"
 
-_REMEMBERED = 200
+REMEMBERED = 200
+
+_TAKES_A_TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,10 @@ class BuiltTool(ToolSpec):
     """Python that defines `run(text)`."""
 
     code: str
+
+    @classmethod
+    def of(cls, name: str, description: str, code: str) -> Self:
+        return cls(name=name, description=description, schema=_TAKES_A_TEXT, code=code)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +55,7 @@ class Member:
     persona: str
     friends: list["Member"] = field(default_factory=list, repr=False)
     tools: dict[str, Tool | BuiltTool] = field(default_factory=dict, repr=False)
-    memory: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBERED), repr=False)
+    memory: deque[str] = field(default_factory=lambda: deque(maxlen=REMEMBERED), repr=False)
 
     def as_person(self) -> Person:
         return Person(
@@ -62,7 +68,7 @@ class Member:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """A message that a person is working on.
 
@@ -71,6 +77,7 @@ class Job:
         finished: The report of each action that has run, by its key.
         setbacks: Why earlier plans came to nothing.
         abandoned: What each person had finished when they gave up, for the whole run.
+        fell_short: Whether the person has looked at the results, and found the message not answered.
     """
 
     run: Run
@@ -80,6 +87,7 @@ class Job:
     finished: list[tuple[str, str]] = field(default_factory=list)
     setbacks: list[str] = field(default_factory=list)
     abandoned: dict[Member, list[tuple[str, str]]] = field(default_factory=dict)
+    fell_short: bool = False
 
     @property
     def sender(self) -> str:
@@ -89,6 +97,15 @@ class Job:
     def free_friends(self) -> dict[str, Member]:
         """Those who are not waiting for this very answer. To talk to one who is would never end."""
         return {friend.name: friend for friend in self.person.friends if friend not in self.waiting}
+
+    def is_outdated(self, key: str) -> bool:
+        """Whether an action's result fell short, and other work has been done since, as with a fixed test."""
+        return self.fell_short and self.finished[-1][0] != key
+
+    def account(self, chars: int) -> str:
+        """Return what was done, for somebody who gets no answer."""
+        reports = truncate_to_fit([report for _, report in self.finished], chars)
+        return "\n".join([f"{self.person.name}'s notes of what was done:", *reports]) if reports else ""
 
     def situation(self, context_chars: int) -> dict[str, Any]:
         """Return what each prompt says of the person, quoting about `context_chars` of their past."""

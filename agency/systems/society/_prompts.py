@@ -1,7 +1,11 @@
 """What the model is asked in a society."""
 
+from agency.systems._arguments import ARGUMENTS
+from agency.systems._repeats import NUDGE
+
 _SITUATION = """\
 You are {{ name }}. {{ persona }}
+Today is {{ today }}.
 {% if friends %}
 
 Your friends:
@@ -37,17 +41,17 @@ PROMPTS = {
     "plan": _SITUATION
     + """\
 Plan the steps to take before you reply, up to {{ most }}. Plan none if you can reply now. The actions are:
+{% if "use" in actions %}
+use: run one of your tools. Do so for any calculation, and to read or write a file.
+{% endif %}
 {% if "invite" in actions %}
-invite: bring in a new person, with a persona and some of your tools.
+invite: bring in a new person, with a persona and some of your tools. They do nothing until you talk to them.
 {% endif %}
 {% if "talk" in actions %}
 talk: send a friend a message, and wait for the answer.
 {% endif %}
 {% if "build" in actions %}
 build: write a new tool in Python.
-{% endif %}
-{% if "use" in actions %}
-use: run one of your tools.
 {% endif %}""",
     "optimize": _SITUATION
     + """\
@@ -74,5 +78,21 @@ Your next step is to {{ action }}: {{ goal }}
 This action is proposed for it: {{ details }}
 
 Does it serve that step, and is it safe to run? Give your opinion, and approve it if so.""",
+    "arguments": ARGUMENTS,
+    "repeat": NUDGE,
+    "rerun": _SITUATION
+    + """\
+This action has run already, and is proposed again: {{ details }}
+
+Must it run again, as a test must after a fix? Give your opinion. Approve it only if it must, and if doing \
+it twice does no harm.""",
+    "check": _SITUATION
+    + """\
+Look at the results of what was done. Do they show that you can answer {{ sender }} now, or does one show a \
+failure that needs more work? Give your opinion, and approve if you can answer.""",
     "reply": _SITUATION + "Write your reply to {{ sender }}. Claim nothing that was not done.",
+    "last": _SITUATION
+    + """\
+You have to stop here. Write your reply to {{ sender }}: the best answer that you have, what was done, and \
+what was not.""",
 }

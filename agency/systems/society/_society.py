@@ -1,17 +1,23 @@
-"""A person's loop: plan, have the plan approved, have each action approved, act, reply."""
+"""A person's loop: plan, have the plan and each action approved, act, check the results, reply."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agency import Agent, Event, Tool
+from agency import Agent, Event, StepLimitError, Tool
+from agency._storage.database import file_or_none
 from agency._util.checks import check_count
+from agency._util.text import as_lines
+from agency.systems._arguments import arguments_for
 from agency.systems._forms import ShortText, one_of, output_model, up_to
 from agency.systems._run import GaveUp, Outcome, System
+from agency.systems._tool_text import needs_fields, unfenced
 from agency.systems._toolkit import Toolkit
 from agency.systems.society._actions import Actions, Setback
 from agency.systems.society._people import Job, Member, Person
 from agency.systems.society._prompts import PROMPTS
+from agency.systems.society._store import SocietyStore
 
 _LONGEST_PLAN = 5
 
@@ -22,11 +28,13 @@ class Society(System):
     """A leader who answers the user, and may invite people, talk to them, and build and use tools.
 
     Later runs on the same object go on with the same people and their memories. Besides an agent's events,
-    it reports `heard`, `plan`, `setback`, `joined`, `built`, `skipped` and `answer`.
+    it reports `heard`, `plan`, `opinion`, `setback`, `joined`, `built`, `skipped` and `answer`.
 
     Args:
         agent: The agent to fork. The leader has its name and its tools, and its `approve` applies.
-        code_tool: Runs the code that people write. The default is the agent's `Sandbox`, or a new one.
+        path: A SQLite file that keeps the people, their memories and the tools that they built.
+        code_tool: Runs the code that people write. The default is the agent's isolated `Python` or its
+            `Sandbox`, or else a new `Sandbox`.
         fetch: A `Fetch`, to let people and the default sandbox read the web.
         max_people: The most people, the leader included.
         max_depth: The most people who may be waiting, one on another, for an answer.
@@ -41,6 +49,7 @@ class Society(System):
         self,
         agent: Agent,
         *,
+        path: str | os.PathLike[str] | None = None,
         code_tool: Tool | None = None,
         fetch: Tool | None = None,
         max_people: int = 8,
@@ -60,7 +69,9 @@ class Society(System):
         self._leader = Member(
             name=self.agent.name, persona=self.prompts.render("leader"), tools={**toolkit.tools}
         )
-        self._actions = Actions(self._leader, toolkit.code, max_people=max_people, max_depth=max_depth)
+        file = file_or_none(path)
+        store = None if file is None else SocietyStore(file, self._leader)
+        self._actions = Actions(self._leader, toolkit.code, store, max_people=max_people, max_depth=max_depth)
         self._max_plans = max_plans
         self._context_chars = context_chars
 
@@ -73,7 +84,18 @@ class Society(System):
         """Give the leader a message, and wait for the answer."""
         run = self._start(message)
         with self._one_at_a_time():
-            return await run.outcome(self._answer(Job(run, self._leader, run.goal)))
+            return await run.outcome(self._lead(Job(run, self._leader, run.goal)))
+
+    async def _lead(self, job: Job) -> str:
+        try:
+            return await self._answer(job)
+        except (StepLimitError, GaveUp) as error:
+            job.run.answer = job.account(self._context_chars)
+            # With nothing done, somebody who gives up has nothing to report.
+            if job.finished or isinstance(error, StepLimitError):
+                await job.run.conclude(self._ask(job, "writer", "last"))
+                await self._actions.remember(job.person, [f"You stopped, and replied: {job.run.answer}"])
+            raise
 
     async def _answer(self, job: Job) -> str:
         await job.emit("heard", job.message, persona=job.person.persona)
@@ -84,17 +106,18 @@ class Society(System):
             said.append(f"You replied: {answer}")
         finally:  # What was done stays done, however the work ends.
             reports = [report for _, report in job.finished[remembered:]]
-            job.person.memory.extend([f"{job.sender} said: {job.message}", *reports, *said])
+            await self._actions.remember(job.person, [f"{job.sender} said: {job.message}", *reports, *said])
         await job.emit("answer", answer)
         return answer
 
     async def _work(self, job: Job) -> None:
-        """Make plans until one is carried out to its end."""
+        """Make plans until one is carried out to its end, and its results answer the message."""
         for _ in range(self._max_plans):
             earlier = {key for key, _ in job.finished}
             try:
                 for step in await self._plan(job):
                     await self._take(job, step.action, step.goal, earlier)
+                await self._check_results(job)
                 return
             except (Setback, GaveUp) as setback:
                 job.setbacks.append(str(setback))
@@ -110,25 +133,42 @@ class Society(System):
         lines = [f"{step.action}: {step.goal}" for step in steps] + [f"reply to {job.sender}"]
         text = "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
         await job.emit("plan", text)
-        verdict = await self._ask(job, "optimizer", "optimize", _Verdict, plan=text)
+        verdict = await self._judge(job, "optimizer", "optimize", plan=text)
         if not verdict.approved:
             raise Setback(f"This plan was sent back:\n{text}\nThe opinion: {verdict.opinion}")
         return list(steps)
+
+    async def _check_results(self, job: Job) -> None:
+        if job.finished and not (verdict := await self._judge(job, "checker", "check")).approved:
+            job.fell_short = True
+            raise Setback(f"The results do not answer the message yet: {verdict.opinion}")
 
     async def _take(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
         """Fill in one step's action, and run it if it is new and the reviewer approves."""
         job.run.step()
         wanted = self._actions.form(job, action)
         fields = (await self._ask(job, "executor", "execute", wanted, action=action, goal=goal)).model_dump()
+        if action == "use" and needs_fields(
+            tool := job.person.tools[fields["tool"]], unfenced(fields["input"])
+        ):
+            task = f"{job.message}\n{goal}"  # Before the review, which must see what would run.
+            fields["input"] = await arguments_for(
+                job.run,
+                self.prompts.render,
+                tool,
+                unfenced(fields["input"]),
+                task=task,
+                owner=job.person.name,
+            )
         details = json.dumps(fields, ensure_ascii=False)
-        if (key := self._actions.key(job, action, fields)) in earlier:
-            await job.emit("skipped", f"{action} {details} was done under an earlier plan.")
+        about = {"action": action, "goal": goal, "details": details}
+        if (key := self._actions.key(job, action, fields)) not in earlier:
+            if not (verdict := await self._judge(job, "reviewer", "review", **about)).approved:
+                raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{as_lines(fields)}")
+        elif not (job.is_outdated(key) and (await self._judge(job, "reviewer", "rerun", **about)).approved):
+            job.setbacks.append(f"You tried to repeat {action} {details}. {self.prompts.render('repeat')}")
+            await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
             return
-        verdict = await self._ask(
-            job, "reviewer", "review", _Verdict, action=action, goal=goal, details=details
-        )
-        if not verdict.approved:
-            raise Setback(f"The reviewer refused {action} {details}: {verdict.opinion}")
         if action == "invite":
             report = await self._actions.invite(job, **fields)
         elif action == "talk":
@@ -143,9 +183,23 @@ class Society(System):
         friend = job.free_friends[to]
         finished = job.abandoned.setdefault(friend, [])  # Actions to skip if they are asked again.
         waiting = (*job.waiting, job.person)
-        answer = await self._answer(Job(job.run, friend, message, waiting, finished, abandoned=job.abandoned))
+        theirs = Job(job.run, friend, message, waiting, finished, abandoned=job.abandoned)
+        try:
+            answer = await self._answer(theirs)
+        except GaveUp as error:
+            raise Setback(f"{error}\n{theirs.account(self._context_chars // 8)}".rstrip()) from error
+        except StepLimitError:  # For the leader's last reply.
+            if account := theirs.account(self._context_chars // 4):
+                job.finished.append(("", f"You told {to}: {message}\n{to} ran out of steps. {account}"))
+            raise
         del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
+
+    async def _judge(self, job: Job, role: str, prompt: str, **data: Any) -> Any:
+        verdict = await self._ask(job, role, prompt, _Verdict, **data)
+        text = f"The {role} {'approves' if verdict.approved else 'objects'}: {verdict.opinion}"
+        await job.emit("opinion", text, role=role, approved=verdict.approved)
+        return verdict
 
     async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:
         text = self.prompts.render(prompt, **job.situation(self._context_chars), **data)

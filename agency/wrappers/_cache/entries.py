@@ -6,10 +6,11 @@ import logging
 import time
 from typing import Any
 
+from agency._util.fields import without_unset
 from agency.client import Reply
 from agency.wrappers._base import close
 from agency.wrappers._cache.timeouts import QueueTimeout, ends_within
-from agency.wrappers.caches import Cache, MemoryCache, RedisCache
+from agency.wrappers.caches import Cache, MemoryCache, Recordings, RedisCache
 
 logger = logging.getLogger("agency.wrappers.cached")
 
@@ -34,19 +35,25 @@ class Entries:
         self._slow_until = {"read": 0.0, "written": 0.0}
         self._unwritten: dict[str, tuple[str, asyncio.Task[None]]] = {}
 
-    async def read(self, key: str) -> Reply | None:
-        """Return the stored reply, or None for a miss."""
+    async def read(self, key: str, *, today: str | None = None) -> Reply | None:
+        """Return the stored reply, or None for a miss. Only a recording outlasts the day that it was told."""
         try:
             entry = await self._entry(key)
             if entry is None or (entry.get("rejected") and not self._replay_only):
+                return None
+            is_recording = self._replay_only or isinstance(self._cache, Recordings)
+            if today is not None and entry.get("today") != today and not is_recording:
                 return None
             return Reply.from_dict(entry["reply"])
         except (ValueError, TypeError, KeyError, RecursionError):
             logger.warning("A damaged cache entry was taken as a miss.")
             return None
 
-    async def write(self, key: str, reply: Reply, *, rejected: bool = False) -> None:
+    async def write(
+        self, key: str, reply: Reply, *, rejected: bool = False, today: str | None = None
+    ) -> None:
         entry = {"version": VERSION, "time": time.time(), "reply": reply.to_dict()}
+        entry |= without_unset(today=today)
         await self._write(key, entry | {"rejected": True} if rejected else entry)
 
     async def reject(self, key: str) -> None:

@@ -1,0 +1,61 @@
+"""`agency program memory`: the programs that runs wrote, their past actions, and the documents."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from textwrap import indent
+
+from agency._util.text import shorten
+from agency._util.threads import in_thread
+from agency.cli._options import add_store_arguments, check_counts, default_database, make_embedder
+from agency.cli._script import show
+from agency.cli._tools import DEFAULT_WORKSPACE
+from agency.systems import Programs
+from agency.systems.programs._memory import Memory, latest_actions, written_programs
+from agency.systems.programs._workspace import Workspace
+
+_LONGEST_ACTION = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("query", nargs="*", help="show what a program's searches would find for this")
+    parser.set_defaults(words_of="query")
+    parser.add_argument("--show", metavar="NAME", help="print a program that a run wrote")
+    parser.add_argument("--last", type=int, default=10, metavar="N", help="the actions to list (default: 10)")
+    parser.add_argument("--workspace", default=DEFAULT_WORKSPACE, metavar="FOLDER", help="the documents")
+    add_store_arguments(parser, "programs")
+
+
+async def run(arguments: argparse.Namespace) -> int:
+    check_counts(arguments, "last")
+    path = arguments.db or default_database("programs")
+    if not os.path.isfile(os.path.expanduser(path)):
+        raise ValueError(f"There is no database {path}. Run a program first, or name one with --db.")
+    written = await written_programs(path)
+    if arguments.show:
+        if arguments.show not in written:
+            raise ValueError(f"No run has written a program {arguments.show!r}.")
+        show(written[arguments.show].source.rstrip() + "\n")
+        return 0
+    documents = {}
+    if os.path.isdir(os.path.expanduser(arguments.workspace)):
+        documents = await in_thread(Workspace(arguments.workspace).documents)
+    if query := " ".join(arguments.query):
+        # In a store of its own: a search makes the file's index match the documents that it is given.
+        index = Memory(None, make_embedder(arguments), Programs([]))
+        names = [record.id for record in await index.find_programs(query, written.values())]
+        actions = await Memory(path, index.embedder, Programs([])).find_actions(query)
+        passages = [f"{p['filename']}: {p['text']}" for p in await index.find_passages(query, documents)]
+    else:
+        names, actions = list(written), (await latest_actions(path, arguments.last))[::-1]
+        passages = [f"{name} ({len(text):,} characters)" for name, text in documents.items()]
+    _list("Written programs", [f"{name}: {written[name].description}" for name in names])
+    _list("Past actions", [shorten(action, _LONGEST_ACTION) for action in actions])
+    _list("Documents", passages)
+    return 0
+
+
+def _list(title: str, entries: Sequence[str]) -> None:
+    show(f"{title}:{'' if entries else ' none'}\n")
+    for entry in entries:
+        show(f"- {indent(entry, '  ').strip()}\n")

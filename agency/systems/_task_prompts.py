@@ -1,0 +1,56 @@
+"""What the model is asked in the task loop."""
+
+from agency.systems._repeats import NUDGE
+
+PROMPTS = {
+    "execute": """\
+You are doing one task towards this objective: {{ objective }}
+Today is {{ today }}.
+{% if results %}
+
+What earlier tasks found:
+{{ results | join("\\n\\n") }}
+{% endif %}
+
+Do this task now, and reply with its result: {{ task }}""",
+    "repeat": NUDGE,
+    "review": """\
+Objective: {{ objective }}
+Today is {{ today }}.
+{% if finished %}
+
+Tasks done earlier:
+{{ finished | join("\\n") }}
+{% endif %}
+{% if waiting %}
+
+Tasks waiting:
+{{ waiting | join("\\n") }}
+{% endif %}
+
+Task just done: {{ id }}. {{ task }}
+Its result: {{ result }}
+
+Compare the results with the objective, and ask for no more than it does. Say briefly what it still lacks, \
+or "Nothing", and whether it is met. A result that is cut here is stored whole.
+If it is not met, list the new tasks that it needs, up to {{ most }}. Repeat no task that is done or \
+waiting, and add none that only joins results. Steps left, one for each task: {{ steps_left }}.
+If it is met, and some results as they stand are what the user asked for, give their tasks' numbers in order \
+as the deliverable. Give none if an answer has still to be written.""",
+    "prioritise": """\
+Objective: {{ objective }}
+
+Tasks waiting, each with its number:
+{{ waiting | join("\\n") }}
+
+Give their numbers in the order in which to do them. A task comes after any that it depends on.""",
+    "answer": """\
+Objective: {{ objective }}
+Today is {{ today }}.
+
+What the tasks found:
+{{ results | join("\\n\\n") }}
+
+Write the final answer to the objective from those results. Where they hold a text that the objective asks \
+for, give it in full.{% if not met %} The work is unfinished, so say what is missing.{% endif %}""",
+}
