@@ -36,9 +36,14 @@ _PROMPT = (
     "submit presses Enter. screenshot: see the window, scrolled to ref if given."
 )
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR", "SYSTEMROOT", "TEMP")
+_INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR", "SYSTEMROOT", "TEMP")
 _FLAGS = (
     "--disable-background-networking",
+    # Chromium still calls Google. Its own requests get a proxy that does not exist, and pages the real one.
+    "--proxy-server=socks5://nowhere.invalid:1",
+    "--proxy-bypass-list=<-loopback>",
+    # It would describe each form to Google, through the pages' proxy. It never connects to port 1.
+    "--autofill-server-url=https://nowhere.invalid:1/",
     # These three would each send traffic around the proxy.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--disable-quic",
@@ -49,9 +54,11 @@ _PART_CHARS = 10_000
 _MAX_NOTES = 5
 _QUIET_SECONDS = 0.3
 _SETTLE_SECONDS = 3.0
+_FRAME_SECONDS = 2.0
 _ELEMENT_SECONDS = 5.0
 _START_SECONDS = 60.0
 _CLOSE_SECONDS = 10.0
+_RETRY_CLOSE_SECONDS = 1.0
 
 _Result = str | list[str | Attachment]
 
@@ -182,7 +189,8 @@ class _Chromium:
         self._window.set_running_or_notify_cancel()  # So that a cancelled call does not cancel the start.
         self._stopping: concurrent.futures.Future[None] = concurrent.futures.Future()
         atexit.register(self._stop_and_wait)
-        self.ended = start_thread(lambda: asyncio.run(self._main(rule, timeout, executable)))
+        # In debug mode, asyncio would log Playwright's slow callbacks.
+        self.ended = start_thread(lambda: asyncio.run(self._main(rule, timeout, executable), debug=False))
 
     async def _main(
         self, rule: AddressRule, timeout: float, executable: str | os.PathLike[str] | None
@@ -232,29 +240,38 @@ async def _launched(
         program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
     elif (program := shutil.which(os.fspath(executable))) is None:
         raise FileNotFoundError(f"There is no program {os.fspath(executable)}.")
-    # Without "<-loopback>", Chromium connects directly to loopback and link-local addresses.
-    proxy = ProxySettings(server=proxy_url, bypass="<-loopback>")
     async with AsyncExitStack() as stack:
-        # The user's own home folder holds their client certificates.
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="agency-", ignore_cleanup_errors=True))
+        home = tempfile.mkdtemp(prefix="agency-browser-")  # The user's own holds their client certificates.
+        stack.callback(shutil.rmtree, home, ignore_errors=True)
         playwright = await async_playwright().start()
         stack.push_async_callback(lambda: asyncio.wait_for(playwright.stop(), _CLOSE_SECONDS))
         chromium = await playwright.chromium.launch(
             executable_path=program,
             args=_FLAGS,
             ignore_default_args=["--disable-popup-blocking"],
-            env={name: os.environ[name] for name in _INHERITED if name in os.environ} | {"HOME": home},
-            proxy=proxy,
+            env=_environment(home),
             chromium_sandbox=os.name != "posix" or os.geteuid() != 0,  # As root, it refuses to start with it.
             handle_sigint=False,
             timeout=_START_SECONDS * 1000,
         )
+        # Without "<-loopback>", Chromium connects directly to loopback and link-local addresses.
+        proxy = ProxySettings(server=proxy_url, bypass="<-loopback>")
         context = await chromium.new_context(accept_downloads=False, proxy=proxy)
         context.set_default_timeout(0)  # `_Window.run` limits each action as a whole.
         yield context
         # Stopping Playwright does this too, but not while a forked child holds its pipe open.
         with suppress(Error, TimeoutError):
             await asyncio.wait_for(chromium.close(), _CLOSE_SECONDS)
+
+
+def _environment(home: str) -> dict[str, str | float | bool]:
+    path = os.environ.get("PATH", os.defpath)
+    # For a mailto: link Chromium starts the user's mail program without asking, even when it is headless.
+    if os.name == "posix" and (do_nothing := shutil.which("true")):
+        for name in ("xdg-email", "xdg-open"):
+            os.symlink(do_nothing, os.path.join(home, name))
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return {**inherited, "HOME": home, "PATH": home + os.pathsep + path}
 
 
 def _start_problem(error: Exception) -> str:
@@ -316,7 +333,7 @@ class _Window:
         except Error as error:
             if _is_fatal(error):
                 raise
-            await page.close()
+            await _close(page)
             if "Download is starting" in str(error):
                 raise ToolError(f"{url} is a file to download, and downloads are off.") from None
             raise ToolError(f"Could not open {url}: {self._why_not_loaded() or _first_line(error)}") from None
@@ -345,7 +362,7 @@ class _Window:
 
     async def read(self, part: int) -> str:
         page = await self._newest_tab()
-        parts = _split(await page.aria_snapshot(mode="ai"))
+        parts = _split(await _snapshot(page))
         self._shown = page
         if not 1 <= part <= len(parts):
             raise ToolError(f"There is no part {part}. The page has {len(parts)}.")
@@ -368,7 +385,7 @@ class _Window:
             raise ToolError("No page is open: open a URL.")
         page = self._context.pages[-1]
         if page.url.startswith("chrome-error:"):
-            await page.close()
+            await _close(page)
             advice = "Read the page, or open a URL." if self._context.pages else "Open a URL."
             raise ToolError(f"The new page did not load: {self._why_not_loaded() or 'no answer.'} {advice}")
         return page
@@ -389,6 +406,9 @@ class _Window:
                 raise ToolError(missing)
             yield element
         except NotReadyError as error:
+            if str(error).rstrip().endswith("performing click action"):
+                return  # The click was made, and the page's script is still running.
+            await page.title()  # If the page has hung, this waits until the action times out.
             if "did not find some options" in str(error):
                 raise ToolError(f"{ref} has no such option.") from None
             raise ToolError(f"{ref} is hidden, disabled, read-only or covered by another element.") from None
@@ -428,7 +448,7 @@ class _Window:
 
     async def _close_tabs(self) -> None:
         for page in self._context.pages:
-            await page.close()
+            await _close(page)
         self._loading.clear()
         self._forget_events()
 
@@ -463,6 +483,33 @@ class _Window:
         self._last_activity = time.monotonic()
         if request.failure and _loads_a_tab(request):
             self._failed_navigation = (urlsplit(request.url).hostname or "", request.failure)
+
+
+async def _close(page: "Page") -> None:
+    """Chromium drops a request to close a tab that is just then changing pages, so this repeats it."""
+    from playwright.async_api import Error
+
+    with suppress(TimeoutError):
+        await asyncio.wait_for(page.close(), _RETRY_CLOSE_SECONDS)
+    while not page.is_closed():
+        with suppress(Error):
+            await page.close(run_before_unload=True)  # Without this argument, Playwright asks only once.
+        await asyncio.sleep(0.1)
+
+
+async def _snapshot(page: "Page") -> str:
+    """Return the page's accessibility tree, with a ref for each element.
+
+    Playwright waits for every frame, even one that never loads. At its timeout it leaves those out, and
+    fails only if the page itself was not read.
+    """
+    from playwright.async_api import TimeoutError as NotReadyError
+
+    seconds = _FRAME_SECONDS
+    while True:
+        with suppress(NotReadyError):
+            return await page.aria_snapshot(mode="ai", timeout=seconds * 1000)
+        seconds *= 2
 
 
 def _loads_a_tab(request: "Request") -> bool:
