@@ -51,7 +51,7 @@ SCRIPTS = {
     "programs.md": ['{"reason": "Clear.", "answer": "YES"}', "Soup."] * 4,
     "society.md": ['{"steps": []}', '{"opinion": "Good.", "approved": true}', "A name."] * 2,
     "microagents.md": [
-        '{"action": "delegate", "purpose": "Calculate numbers", "input": "17 * 23"}',
+        '{"action": "delegate", "purpose": "Calculate with numbers", "input": "17 * 23"}',
         '{"action": "answer", "input": "391"}',
         '{"criticism": "Right.", "score": 5}',
         '{"action": "answer", "input": "391"}',
@@ -61,7 +61,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch, request):
-    if page.name in ("vectors.md", "microagents.md"):
+    if page.name == "vectors.md":
         request.getfixturevalue("real_embedder")
 
     async def run():
@@ -92,10 +92,7 @@ COMMAND_SCRIPTS = {
     "tasks": SCRIPTS["tasks.md"],
     "program": SCRIPTS["programs.md"],
     "society": SCRIPTS["society.md"],
-    "micro": [
-        SCRIPTS["microagents.md"][0].replace("Calculate", "Calculate with"),
-        *SCRIPTS["microagents.md"][1:],
-    ],
+    "micro": SCRIPTS["microagents.md"],
 }
 
 

@@ -203,7 +203,7 @@ class _Steps:
             else:
                 reply = replace(reply, finish="stop")
         self.latest = step
-        if step.thought:
+        if step.thought and not self.is_last:
             await self._run.emit("thought", self._name, step.thought)
         if request.sink is not None:
             await request.sink(Delta(f"{step.text}\n"))

@@ -89,8 +89,9 @@ async def test_an_answer_that_is_no_edge_is_never_followed():
 
 async def test_each_limit_is_the_true_reason():
     spin = f'CREATE {ENDS}, (start)-[:NEXT]->(d:Decision {{name:"Again?"}})-[:YES]->(d), (d)-[:NO]->(end)'
-    interpreter, client = interpreting(spin, YES, YES, YES, max_steps=3)
-    assert ((await interpreter.run("Go")).stop, client.remaining) == ("step_limit", 0)
+    interpreter, client = interpreting(spin, YES, YES, YES, "So far.", max_steps=3)
+    outcome = await interpreter.run("Go")
+    assert (outcome.stop, outcome.answer, client.remaining) == ("step_limit", "So far.", 0)
 
     outcome = await interpreting(chain('Program {program:"main"}'))[0].run("Go")
     assert (outcome.stop, outcome.trace.count("Call Program")) == ("depth_limit", 32)
@@ -222,7 +223,7 @@ async def test_a_teacher_and_a_judge_with_a_threshold():
 async def test_trials_keep_the_options_simulate_the_user_and_leave_nothing_behind(tmp_path):
     other = chain(action("AskUser", "Why?"), action("WriteFile", {"filename": "a", "content": "b"}))
     options = {"entry": "other", "max_steps": 2, "workspace": tmp_path, "ask_user": pytest.fail}
-    interpreter, client = interpreting(chain(), "x", "y", others={"other": other}, **options)
+    interpreter, client = interpreting(chain(), *["x", "Unfinished."] * 2, others={"other": other}, **options)
     found = await optimize(interpreter, ["a"], held_out=["b"], metric=lambda *_: 1)
     assert (found.before, found.after, found.steps, client.remaining) == (0, 0, (), 0)
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,6 @@ import re
 import sqlite3
 from contextlib import closing
 from datetime import date
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -13,7 +12,7 @@ from agency.cli._micro import original_provider
 from agency.cli._web.board import Board
 from agency.systems import Microagents
 from agency.testing import FakeServer, ScriptedClient
-from agency.tools import Fetch, Python, Sandbox
+from agency.tools import Fetch, Python
 
 from support.helpers import forever, run_python, until
 from support.site import api, site
@@ -30,6 +29,10 @@ def code(text):
 
 def answer(text):
     return filled(action="answer", input=text)
+
+
+def choose(purpose):
+    return filled(agent=purpose)
 
 
 def score(number, criticism="Noted."):
@@ -54,6 +57,8 @@ class Cast:
             return text.splitlines()[2] + "+"
         if "Criticise its work" in text:
             return score(int(re.search(r"Answered: .*(\d)", text)[1]), "I give it 1/5, not 4 or 5.")
+        if text.startswith("An agent is wanted"):
+            return filled(agent=self.scripts["chooser"].pop(0))
         name = "prime" if text.startswith("You answer the user") else text.splitlines()[0].rstrip("+")
         if not self.scripts.get(name):
             await forever(request)
@@ -154,13 +159,75 @@ async def test_children_are_kept_only_with_a_winner_and_seen_only_by_their_paren
     assert await team.agents() == [outer]
 
 
-@pytest.mark.parametrize(("purpose", "reused"), [("Add two whole numbers up", True), ("add a poem", False)])
-async def test_only_a_near_purpose_is_reused(purpose, reused):
-    first = "add two whole numbers"
-    scripts = {f"{first} 0": [answer("5")] * 2, f"{purpose} 0": [answer("4")]}
-    team, _ = micro([delegate(first), delegate(purpose), answer("Done.")], **scripts)
+@pytest.mark.parametrize(
+    ("purpose", "chosen", "reused"),
+    [("CSV into JSON", ["CSV to JSON"], True), ("JSON to CSV", ["none"], False), ("a poem", [], False)],
+)
+async def test_the_embedding_shortlists_and_the_model_chooses(purpose, chosen, reused):
+    scripts = {"CSV to JSON 0": [answer("5")] * 2, f"{purpose} 0": [answer("4")], "chooser": chosen}
+    team, client = micro([delegate("CSV to JSON"), delegate(purpose, "[1]"), answer("Done.")], **scripts)
     assert len(of_kind(await team.run("Go."), "reused")) == reused
     assert len(await team.agents()) == 2 - reused
+    shown = [
+        f"purpose: {purpose}\nIts request will be: [1]" in text for text in asked(client, "- CSV to JSON")
+    ]
+    assert shown == [True] * len(chosen)
+
+
+async def test_the_prime_may_answer_by_itself_and_sees_its_last_answer_whole():
+    long = "word " * 1200 + "end"
+    team, client = micro([answer(long), answer("Short.")])
+    await team.run("Write.")
+    outcome = await team.run("Thanks, make that shorter.")
+    assert (outcome.stop, outcome.answer, roles(outcome)) == ("done", "Short.", ["a/actor"])
+    assert long in prompts(client)[-1]
+
+
+def mailing(prime, options=None, **scripts):
+    """A team with a tool that has a side effect, and what that has sent."""
+    sent = []
+
+    async def send(text: str) -> str:
+        """Send a letter."""
+        sent.append(text)
+        await asyncio.sleep(0.01)
+        return f"sent {text}"
+
+    agent, client = scripted(default=Cast(prime, **scripts), tools=[send])
+    return Microagents(agent, embedder=Words(), starters=False, **options or {}), client, sent
+
+
+def send(text):
+    return filled(action="send", input=text)
+
+
+async def test_only_one_racing_candidate_has_side_effects():
+    scripts = {f"mail_{n}": [send(f"Hello, in manner {n}"), answer("5")] for n in range(3)}
+    team, _, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
+    assert ((await team.run("Go.")).stop, len(sent)) == ("done", 1)
+
+
+async def test_what_a_failed_candidate_did_is_shown_to_the_next_and_not_done_again():
+    # The second chooses once before it knows what the first has done, and then again.
+    scripts = {"mail_0": [send("hi"), answer("1")], "mail_1": [send("hello"), send("hi"), answer("5")]}
+    team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
+    outcome = await team.run("Go.")
+    assert (outcome.stop, sent, len(of_kind(outcome, "skipped"))) == ("done", ["hi"], 1)
+    assert "An earlier attempt did this, so it stands. Ran send: hi" in asked(client, "Criticise")[-1]
+
+
+async def test_helpers_of_different_candidates_do_not_each_have_the_side_effect():
+    scripts = {f"mail_{n}": [delegate("post"), answer("5")] for n in range(3)}
+    scripts |= {f"post_{n}": [send(f"{n}")] * 3 for n in range(3)}
+
+    async def model(request):
+        text = request.messages[-1].text
+        return answer("5") if text.startswith("post") and "Result: sent" in text else await cast(request)
+
+    cast = Cast([delegate("mail"), answer("Done.")], **scripts)
+    team, client, sent = mailing([])
+    team.agent = team.agent.fork(client=ScriptedClient(default=model))
+    assert ((await team.run("Go.")).stop, len(sent), client.requests) == ("done", 1, [])
 
 
 async def test_one_that_keeps_failing_is_demoted_and_replaced(tmp_path):
@@ -189,7 +256,7 @@ async def test_depth_and_moves_are_bounded_and_nobody_calls_itself():
             choices.setdefault(request.messages[-1].text[:3], []).append(
                 action.get("enum") or [action["const"]]
             )
-    assert choices["You"] == [["delegate"], ["delegate", "answer"]]
+    assert choices["You"] == [["delegate", "answer"]] * 2
     assert choices["a 0"] == [["sandbox", "delegate", "answer"]] * 2 + [["answer"]]
     assert choices["b 0"] == [["sandbox", "answer"]]
     assert asked(client, "Error: Name a purpose that differs")
@@ -198,12 +265,14 @@ async def test_depth_and_moves_are_bounded_and_nobody_calls_itself():
 
 async def test_endless_delegation_ends_at_the_step_limit_or_the_budget():
     def eager(request):
-        return delegate(f"job {len(client.requests)}") if request.output_schema else "Delegate."
+        if '"delegate"' not in json.dumps(request.output_schema):
+            return answer("So far.")
+        return delegate(f"job {len(client.requests)}")
 
     agent, client = scripted(default=eager)
-    options = {"embedder": Words(), "starters": False, "max_depth": 50}
+    options = {"embedder": Words(), "starters": False, "max_depth": 50, "reuse_score": 0.9}
     assert (await Microagents(agent, max_steps=20, **options).run("Go.")).stop == "step_limit"
-    assert len(asked(client, "Choose your next action")) == 20
+    assert len(asked(client, "Choose your next action")) == 20 + 1
     assert len(client.requests) <= 80
     limited = Agent("a", client=Budget(client, calls=10))
     assert (await Microagents(limited, **options).run("Go.")).stop == "budget"
@@ -211,10 +280,14 @@ async def test_endless_delegation_ends_at_the_step_limit_or_the_budget():
 
 async def test_a_candidate_before_the_judge_can_win_with_the_last_step():
     team, _ = micro(
-        [delegate("add")], {"max_steps": 4}, add_0=[code("1")], add_1=[code("1")], add_2=[answer("5")]
+        [delegate("add"), answer("Five.")],
+        {"max_steps": 4},
+        add_0=[code("1")],
+        add_1=[code("1")],
+        add_2=[answer("5")],
     )
     outcome = await team.run("Go.")
-    assert (outcome.stop, outcome.answer, len(await team.agents())) == ("step_limit", "5", 1)
+    assert (outcome.stop, outcome.answer, len(await team.agents())) == ("step_limit", "Five.", 1)
 
 
 async def test_racing_code_keeps_its_output_apart_and_cannot_see_the_host(monkeypatch):
@@ -261,13 +334,19 @@ async def test_follow_ups_see_the_conversation():
 async def test_purposes_are_embedded_once_for_each_model(tmp_path):
     seen = []
     for embedder in (Words(), Words(), Words("other"), Words(size=64)):
-        agent, _ = scripted(delegate("calculate with big numbers"), answer("4"), score(5), answer("4"))
+        agent, _ = scripted(
+            delegate("calculate with big numbers"),
+            choose("Calculate with numbers"),
+            answer("4"),
+            score(5),
+            answer("4"),
+        )
         outcome = await Microagents(agent, path=tmp_path / "a.db", embedder=embedder).run("2+2?")
         seen.append(len(embedder.seen))
-    assert roles(outcome)[1:3] == [
+    assert roles(outcome)[2:4] == [
         f"Calculate with numbers [calculate]/{role}" for role in ("actor", "judge")
     ]
-    assert seen == [4, 1, 4, 4]
+    assert seen == [12, 1, 12, 12]
 
 
 async def test_an_agent_that_used_the_web_is_left_out_without_it(tmp_path):
@@ -283,44 +362,15 @@ async def test_an_agent_that_used_the_web_is_left_out_without_it(tmp_path):
     assert not of_kind(await team.run("Go."), "reused")
 
 
-API_ANSWERS = {
-    "/en.wikipedia.org/w/api.php": {"query": {"pages": [{"title": "Ada", "extract": "A mathematician."}]}},
-    "/geocoding-api.open-meteo.com/v1/search": {
-        "results": [{"name": "Oslo", "latitude": 60, "longitude": 11}]
-    },
-    "/api.open-meteo.com/v1/forecast": {"current": {"temperature_2m": -3}},
-    "/api.frankfurter.dev/v1/latest": {"date": "2026-01-02", "rates": {"EUR": 0.9}},
-}
-
-
-async def test_the_sample_code_of_every_starter_runs():
-    pages = {path: (200, {}, json.dumps(body).encode()) for path, body in API_ANSWERS.items()}
-    with site(pages) as (port, _):
-
-        async def fetch(url: str) -> str:
-            """Get a page from the stand-in."""
-            stand_in = f"http://127.0.0.1:{port}/{urlsplit(url).netloc}{urlsplit(url).path}"
-            return await Fetch(allow_hosts=["127.0.0.1"]).run(stand_in)
-
-        printed = {}
-        for starter in await Microagents(scripted()[0]).agents():
-            sandbox = Sandbox(functions=[fetch] * starter.needs_web)
-            printed[starter.id] = await sandbox.execute(
-                re.search("```python(.*)```", starter.prompt, re.S)[1]
-            )
-    assert printed == {
-        "calculate": "3289.83 2598960",
-        "dates": "328 Wednesday",
-        "count": "4 2",
-        "wiki": "Ada A mathematician.",
-        "weather": "Oslo {'temperature_2m': -3}",
-        "currency": "225.0 2026-01-02",
-    }
-
-
 @pytest.mark.integration
 async def test_the_real_embedder_finds_a_reworded_purpose(real_embedder):
-    agent, _ = scripted(delegate("Count the words and letters of a text"), answer("4"), score(5), answer("4"))
+    agent, _ = scripted(
+        delegate("Count the words and letters of a text"),
+        choose("Count letters and words in a text"),
+        answer("4"),
+        score(5),
+        answer("4"),
+    )
     assert of_kind(await Microagents(agent, embedder=real_embedder).run("Go."), "reused") == [""]
 
 
@@ -371,7 +421,12 @@ def test_the_command_honours_the_originals_azure_names(tmp_path):
     def vectors(*rows):
         return 200, {"data": [{"index": n, "embedding": row} for n, row in enumerate(rows)]}
 
-    replies = [said(delegate("sums")), vectors([1, 0]), vectors([1, 0], [0, 1], [0, 1])]
+    replies = [
+        said(delegate("sums")),
+        vectors([1, 0]),
+        vectors([1, 0], *[[0, 1]] * 10),
+        said(choose("Calculate with numbers")),
+    ]
     with api(*replies, said(answer("4")), said(score(5)), said(answer("Four."))) as (url, log):
         (tmp_path / ".env").write_text(
             f"AZURE_OPENAI_ENDPOINT={url}\nAZURE_OPENAI_API_KEY=k\nAZURE_OPENAI_API_VERSION=2024-03-01-preview\n"

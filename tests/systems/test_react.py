@@ -171,7 +171,7 @@ async def test_mistakes_become_observations():
 @pytest.mark.parametrize(
     ("default", "stop", "calls"),
     [
-        ("Action: echo\nx", "step_limit", 5),
+        ("Action: echo\nx", "step_limit", 6),
         ("Just prose.", "gave_up", 3),
         (said("Final Answer: cut sh", finish="length"), "gave_up", 3),
         (said("Action: echo\ncut sh", finish="length"), "gave_up", 3),
@@ -244,9 +244,9 @@ def test_the_command_asks_before_a_host_command(server, tmp_path, flags, typed, 
 
 
 def test_the_command_exits_with_3_when_it_is_not_done(server, tmp_path):
-    server.add("Action: sandbox\n6 * 7")
+    server.add("Action: sandbox\n6 * 7", "It is 42.")
     result = run_python("-m", "agency", *command(server, "--max-steps", "1"), stdin="q", cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (3, "")
+    assert (result.returncode, result.stdout) == (3, "It is 42.\n")
     assert "react result: 42\nreact stop: step_limit\n" in result.stderr
 
 

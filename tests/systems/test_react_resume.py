@@ -24,7 +24,7 @@ def paused_twice(*replies, **options):
     return ReAct(Agent("r", client=script, approve=approve), [refund], **options), done
 
 
-@pytest.mark.parametrize(("max_steps", "stop", "steps"), [(5, "done", 2), (1, "step_limit", 1)])
+@pytest.mark.parametrize(("max_steps", "stop", "steps"), [(5, "done", 2), (1, "step_limit", 2)])
 async def test_a_paused_run_goes_on_within_its_steps_and_its_outcome_covers_all_of_it(max_steps, stop, steps):
     react, done = paused_twice(REFUND, "Final Answer: Refunded.", max_steps=max_steps)
     with pytest.raises(Paused):

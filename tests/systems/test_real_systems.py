@@ -1,10 +1,14 @@
 """The systems' commands and examples, on the real local model."""
 
+import asyncio
 import re
 
 import pytest
 
+from agency.systems import Microagents
+
 from support.helpers import ROOT, run_python
+from support.systems import scripted
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("model_folder", "real_embedder")]
 
@@ -68,10 +72,16 @@ def test_the_society(tmp_path):
     assert bool(result.stdout) == (stop == "done")
 
 
+async def delete_the_starters(path):
+    team = Microagents(scripted()[0], path=path)
+    for starter in await team.agents():
+        await team.delete(starter.id)
+
+
 @pytest.mark.parametrize("starters", [True, False], ids=["reused", "raced"])
 def test_the_microagents(starters, tmp_path):
-    for id in [] if starters else ["calculate", "dates", "count"]:
-        run_python("-m", "agency", "micro", "--delete", id, cwd=tmp_path)
+    if not starters:
+        asyncio.run(delete_the_starters(tmp_path / ".agency/microagents.db"))
     flags = ["--max-steps", "4", "--max-tokens", "150"]
     _, result = command("micro", "What is 17 times 23?", *flags, cwd=tmp_path)
     assert "prime delegate: " in result.stderr

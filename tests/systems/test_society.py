@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from agency import Agent, Budget, Message, Reply, ToolError, Usage
+from agency import Agent, Budget, Message, Reply, ToolError, TransientError, Usage
 from agency._util.text import truncate_favouring_last
 from agency.systems import Society
 from agency.testing import Fault
@@ -78,12 +78,20 @@ async def test_a_rejected_plan_goes_back_with_the_opinion_and_never_runs():
 
 
 async def test_a_refused_action_never_runs(mail):
-    steps = [plan("use"), use("send", "rude")[0], no("Too rude."), plan("use"), use("send", "kind"), "Sent."]
+    steps = [
+        plan("use"),
+        use("send", "rude")[0],
+        no("Too rude."),
+        plan("use"),
+        use("send", "kind"),
+        YES,
+        "Sent.",
+    ]
     team, client = society(*steps, agent={"tools": [mail]})
     outcome = await team.run("Write to Mum.")
     assert mail.sent == ["kind"]
     round = ["Lee/planner", "Lee/optimizer", "Lee/executor", "Lee/reviewer"]
-    assert roles(outcome) == [*round, *round, "Lee/writer"]
+    assert roles(outcome) == [*round, *round, "Lee/checker", "Lee/writer"]
     assert '"input": "rude"' in prompts(client)[3]
     assert "Too rude." in prompts(client)[4]
 
@@ -96,7 +104,9 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
         talk("Ann", "Double 21."),
         plan("use"),
         use("double_it", "21"),
+        YES,
         "It is 42.",
+        YES,
         "Ann says 42.",
     )
     outcome = await team.run("Double 21.")
@@ -104,7 +114,7 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
     assert [(e.agent, e.parent, e.text) for e in outcome.events if e.kind == "tool_end"] == [
         ("Ann", "Lee", "42")
     ]
-    assert "You used double_it on '21', and got: 42" in prompts(client)[-2]
+    assert "You used double_it on '21', and got: 42" in prompts(client)[-3]
     assert "- Ann, who has double_it: " in prompts(client)[-1]
     assert "Ann answered: It is 42." in prompts(client)[-1]
     lee, ann = team.people
@@ -119,7 +129,7 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
 async def test_a_new_plan_after_a_failure_does_not_repeat_what_is_finished(mail):
     first = [plan("invite", "use", "use"), invite("Ann"), use("send", "one"), use("send", "lost")]
     again = [plan("invite", "use", "use"), invite("ANN")[0], use("send", " one ")[0], use("send", "two")]
-    team, client = society(*first, *again, "Done.", agent={"tools": [mail]})
+    team, client = society(*first, *again, YES, "Done.", agent={"tools": [mail]})
     outcome = await team.run("Send both.")
     assert (mail.sent, outcome.stop, len(of_kind(outcome, "skipped"))) == (["one", "two"], "done", 2)
     assert "You used send on 'one', and got: sent one" in prompts(client)[8]
@@ -128,7 +138,7 @@ async def test_a_new_plan_after_a_failure_does_not_repeat_what_is_finished(mail)
 
 async def test_a_friend_who_gave_up_and_is_asked_again_does_not_repeat_what_they_did(mail):
     fails = [plan("use", "use"), use("send", "pay"), use("send", "lost"), plan()[0], no("No.")]
-    again = [plan("talk"), talk("Ann"), plan("use"), use("send", "pay")[0], "Paid.", "Done."]
+    again = [plan("talk"), talk("Ann"), plan("use"), use("send", "pay")[0], YES, "Paid.", YES, "Done."]
     steps = [plan("invite", "talk"), invite("Ann", "send"), talk("Ann"), *fails, *again]
     team, _ = society(*steps, agent={"tools": [mail]}, max_plans=2)
     assert ((await team.run("Pay.")).stop, mail.sent) == ("done", ["pay"])
@@ -138,7 +148,7 @@ async def test_a_friend_who_gave_up_and_is_asked_again_does_not_repeat_what_they
 async def test_an_earlier_build_can_be_brought_back():
     other = "def run(text): pass"
     first = [plan("build", "build", "talk"), build("f", DOUBLER), build("f", other)]
-    team, _ = society(*first, plan("build"), build("f", DOUBLER), "Done.")
+    team, _ = society(*first, plan("build"), build("f", DOUBLER), YES, "Done.")
     await team.run("Go.")
     assert team.people[0].code == {"f": DOUBLER}
 
@@ -146,14 +156,14 @@ async def test_an_earlier_build_can_be_brought_back():
 async def test_the_agents_own_sandbox_is_used_and_a_helpers_tokens_count():
     helper, _ = scripted(Reply(Message("assistant", "7"), usage=Usage(100, 1)), name="price")
     tools = [Sandbox(functions=[helper.as_tool("Gives a price.")])]
-    team, _ = society(plan("use"), use("sandbox", "print(price('tea'))"), "7", agent={"tools": tools})
+    team, _ = society(plan("use"), use("sandbox", "print(price('tea'))"), YES, "7", agent={"tools": tools})
     outcome = await team.run("Go.")
     assert (of_kind(outcome, "tool_end"), outcome.usage) == (["7"], Usage(100, 1))
 
 
 async def test_one_plan_may_do_the_same_thing_twice(mail):
     team, _ = society(
-        plan("use", "use"), use("send", "x"), use("send", "x"), "Done.", agent={"tools": [mail]}
+        plan("use", "use"), use("send", "x"), use("send", "x"), YES, "Done.", agent={"tools": [mail]}
     )
     await team.run("Send it twice.")
     assert mail.sent == ["x", "x"]
@@ -165,7 +175,7 @@ async def test_a_broken_tool_can_be_built_anew():
         build("f", "def run(text):\n    print('so far')\n    1 / 0"),
         use("f", "2"),
     ]
-    team, _ = society(*first, plan("build", "use"), build("f", DOUBLER), use("f", "2"), "4")
+    team, _ = society(*first, plan("build", "use"), build("f", DOUBLER), use("f", "2"), YES, "4")
     failed, worked = of_kind(await team.run("Double 2."), "tool_end")
     assert ("so far" in failed, "ZeroDivisionError" in failed, worked) == (True, True, "4")
 
@@ -195,8 +205,16 @@ async def test_an_action_that_cannot_work_leads_to_a_new_plan(action, replies, c
 
 
 async def test_nobody_can_talk_to_one_who_is_waiting_for_them():
-    ann = [plan("invite", "talk"), filled(name="Bo", persona="x"), YES, talk("Lee")[:1] * 3, plan(), "No."]
-    team, client = society(plan("invite", "talk"), invite("Ann"), talk("Ann"), *ann, "No.")
+    ann = [
+        plan("invite", "talk"),
+        filled(name="Bo", persona="x"),
+        YES,
+        talk("Lee")[:1] * 3,
+        plan(),
+        YES,
+        "No.",
+    ]
+    team, client = society(plan("invite", "talk"), invite("Ann"), talk("Ann"), *ann, YES, "No.")
     outcome = await team.run("Go.")
     assert client.requests[10].output_schema["properties"]["to"]["const"] == "Bo"
     assert (of_kind(outcome, "heard"), outcome.stop) == (["Go.", "Help."], "done")
@@ -232,18 +250,25 @@ async def test_depth_population_and_steps_are_bounded(limits, people, stop):
 
 
 async def test_one_plan_cannot_invite_past_the_limit():
-    team, _ = society(plan("invite", "invite"), invite("Ann"), plan(), "Done.", max_people=2)
+    team, _ = society(plan("invite", "invite"), invite("Ann"), plan(), YES, "Done.", max_people=2)
     assert of_kind(await team.run("Go."), "setback") == ["There are 2 people, so no more can be invited."]
 
 
 async def test_replanning_is_bounded_and_a_friend_who_gives_up_is_a_failed_action():
     ann = [plan()[0], no("No.")] * 2
     team, _ = society(
-        plan("invite", "talk"), invite("Ann"), talk("Ann"), ann, plan()[0], no("Never."), max_plans=2
+        plan("invite", "talk"),
+        invite("Ann"),
+        talk("Ann"),
+        ann,
+        plan()[0],
+        no("Never."),
+        "Ann came, but could not help.",
+        max_plans=2,
     )
     outcome = await team.run("Go.")
     assert of_kind(outcome, "setback")[2].startswith("Ann gave up after 2 plans.")
-    assert (outcome.stop, outcome.answer) == ("gave_up", "")
+    assert (outcome.stop, outcome.answer) == ("gave_up", "Ann came, but could not help.")
     assert outcome.events[-1].text.startswith("Lee gave up after 2 plans.")
 
 
@@ -289,7 +314,7 @@ async def test_built_code_gets_its_input_as_text_and_has_no_files_or_web(tmp_pat
         use("echo", hostile),
         use("save", str(tmp_path / "x")),
     ]
-    team, _ = society(*steps, plan("use"), use("sandbox", "fetch('http://127.0.0.1:9')"), plan(), "No.")
+    team, _ = society(*steps, plan("use"), use("sandbox", "fetch('http://127.0.0.1:9')"), plan(), YES, "No.")
     echoed, saved, fetched = of_kind(await team.run("Go."), "tool_end")
     assert (echoed, "Error" in saved, "NameError" in fetched) == (hostile, True, True)
     assert list(tmp_path.iterdir()) == []
@@ -298,7 +323,7 @@ async def test_built_code_gets_its_input_as_text_and_has_no_files_or_web(tmp_pat
 async def test_the_web_is_reached_through_fetch_when_it_is_given():
     with site({"/": (200, {}, b"news")}) as (port, _):
         steps = [build("get", "def run(url): return fetch(url)"), use("get", f"http://127.0.0.1:{port}/")]
-        team, _ = society(plan("build", "use"), *steps, "Done.", fetch=Fetch(allow_hosts=["127.0.0.1"]))
+        team, _ = society(plan("build", "use"), *steps, YES, "Done.", fetch=Fetch(allow_hosts=["127.0.0.1"]))
         assert of_kind(await team.run("Go."), "tool_end") == ["news"]
 
 
@@ -312,9 +337,78 @@ async def test_on_the_real_machine_approve_sees_all_of_the_code(tmp_path):
     code = "def run(name): open(name, 'w').close()"
     steps = [plan("build", "use"), build("touch", code), use("touch", "a"), plan("use"), use("touch", "b")]
     async with Python(cwd=tmp_path) as python:
-        await society(*steps, "Done.", agent={"approve": approve}, code_tool=python)[0].run("Go.")
+        await society(*steps, YES, "Done.", agent={"approve": approve}, code_tool=python)[0].run("Go.")
     assert asked[0] == ("python", f"{code}\nprint(run('a'))")
     assert [file.name for file in tmp_path.iterdir()] == ["b"]
+
+
+async def test_a_result_that_shows_a_failure_leads_to_a_fix_and_the_test_runs_again(tmp_path):
+    test = "print('PASS' if open('x').read() == 'right' else 'FAIL: 2 of 5')"
+    (tmp_path / "x").write_text("wrong")
+    first = [plan("use"), use("sandbox", test), no("Two tests fail.")]
+    second = [plan("use", "use"), use("sandbox", "open('x', 'w').write('right')"), use("sandbox", test), YES]
+    team, client = society(*first, *second, "They pass.", code_tool=Sandbox(workspace=tmp_path))
+    outcome = await team.run("Make the tests pass.")
+    assert (outcome.stop, of_kind(outcome, "tool_end")) == ("done", ["FAIL: 2 of 5", "5", "PASS"])
+    assert "got: FAIL: 2 of 5" in prompts(client)[4]
+    assert "Two tests fail." in prompts(client)[5]
+    assert "The checker objects: Two tests fail." in of_kind(outcome, "opinion")
+
+
+async def test_after_a_poor_result_a_side_effect_is_repeated_only_if_the_reviewer_wants_it(mail):
+    first = [plan("use"), use("send", "pay"), no("There is no receipt.")]
+    again = [use("send", "pay")[0], use("send", "ask"), use("send", "pay")[0], no("It is paid.")]
+    team, client = society(*first, plan("use", "use", "use"), *again, YES, "Done.", agent={"tools": [mail]})
+    outcome = await team.run("Pay.")
+    assert (outcome.stop, mail.sent, len(of_kind(outcome, "skipped"))) == ("done", ["pay", "ask"], 2)
+    assert "You have taken this very action before." in prompts(client)[-1]
+
+
+async def test_a_failure_that_is_never_mended_is_not_done():
+    steps = [plan("use"), use("sandbox", "print('FAIL')"), no("It fails."), plan(), no("It still fails.")]
+    outcome = await society(*steps, "The test fails.", max_plans=2)[0].run("Go.")
+    assert (outcome.stop, outcome.answer) == ("gave_up", "The test fails.")
+
+
+async def test_one_who_gives_up_says_what_was_done_even_without_the_model(mail):
+    ann = [plan("use", "use"), use("send", "one"), use("send", "lost")]
+    steps = [plan("invite", "talk"), invite("Ann", "send"), talk("Ann"), *ann, TransientError("Down.")]
+    team, client = society(*steps, agent={"tools": [mail]}, max_plans=1)
+    outcome = await team.run("Go.")
+    assert "Ann's notes of what was done:\nYou used send on 'one'" in prompts(client)[-1]
+    assert (outcome.stop, outcome.answer) == ("gave_up", "Lee's notes of what was done:\nYou invited Ann.")
+
+
+async def test_people_memories_and_built_tools_outlast_the_object(mail, tmp_path):
+    path = tmp_path / "people.db"
+    steps = [
+        plan("build", "invite"),
+        build("double", DOUBLER),
+        invite("Añn", "double", "send"),
+        YES,
+        "Ready.",
+    ]
+    first, _ = society(*steps, agent={"tools": [mail]}, path=path)
+    await first.run("Get ready.")
+    ann = [plan("use"), use("double", "4"), YES, "8"]
+    second, client = society(plan("talk"), talk("Añn"), *ann, YES, "8", agent={"tools": [mail]}, path=path)
+    assert second.people == first.people
+    assert of_kind(await second.run("Double 4."), "tool_end") == ["8"]
+    assert "User said: Get ready." in prompts(client)[0]
+
+    # Another leader, who lacks a tool that was handed on.
+    leader, guest = Society(scripted(name="Max")[0], path=path).people
+    assert (leader.memory, guest.friends, guest.tools) == (second.people[0].memory, ("Max",), ("double",))
+    with pytest.raises(ValueError, match="has a person named Añn"):
+        Society(scripted(name="Añn")[0], path=path)
+
+
+async def test_two_societies_on_one_file_lose_nothing_of_each_other(tmp_path):
+    teams = [society(plan("invite"), invite(name), YES, name, path=tmp_path / "p.db")[0] for name in "AB"]
+    await asyncio.gather(*(team.run("Go.") for team in teams))
+    leader, *guests = society(path=tmp_path / "p.db")[0].people
+    assert sorted(guest.name for guest in guests) == ["A", "B"]
+    assert {"You replied: A", "You replied: B"} < set(leader.memory)
 
 
 def command(server, *more):
@@ -323,14 +417,14 @@ def command(server, *more):
 
 def test_the_command_keeps_the_conversation_going_after_an_interrupt(server, tmp_path):
 
-    server.add(*plan("invite"), *invite("Ann"), "Ann is here.", Fault.stall(), *plan(), "Still here.")
+    server.add(*plan("invite"), *invite("Ann"), YES, "Ann is here.", Fault.stall(), *plan(), "Still here.")
     with terminal(*command(server), cwd=tmp_path) as session:
         session.expect("you> ")
         session.type("Invite Ann.\n")
         session.expect("you> ")
         session.type("Wait.\n")
         session.expect("Wait.")
-        while len(server.requests) < 6:
+        while len(server.requests) < 7:
             session.expect("working")
         session.type("\x03")
         session.expect("(stopped)")
@@ -342,7 +436,7 @@ def test_the_command_keeps_the_conversation_going_after_an_interrupt(server, tmp
 
 @pytest.mark.parametrize(("flags", "made"), [([], False), (["--yes"], True)])
 def test_the_command_asks_before_it_uses_the_real_machine(server, tmp_path, flags, made):
-    server.add(*plan("use"), *use("python", "open('x', 'w').close()"), *([] if made else plan()), "Done.")
+    server.add(*plan("use"), *use("python", "open('x', 'w').close()"), *([YES] if made else plan()), "Done.")
     result = run_python("-m", "agency", *command(server, "--real-machine", *flags, "Go."), cwd=tmp_path)
     assert (result.stdout, (tmp_path / "x").exists()) == ("Done.\n", made)
 

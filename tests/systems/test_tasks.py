@@ -1,9 +1,10 @@
 import argparse
 import asyncio
+import re
 
 import pytest
 
-from agency import Agent, Budget, RequestError
+from agency import Agent, Budget, ContextOverflowError, RequestError
 from agency.cli import _tasks
 from agency.systems import TaskLoop
 from agency.testing import FakeServer
@@ -72,6 +73,7 @@ async def test_repeats_of_finished_waiting_and_new_tasks_are_dropped():
         *["R", more("of the long long book write chapter 1", "write chapter 2 of the long long book")],
         *["R", more("rest", "REST"), "End."],
         max_steps=3,
+        duplicate_score=0.9,
     )
     outcome = await loop.run("Go", first_task="start  here")
     assert [task.text for task in await loop.tasks("Go")][1:] == [
@@ -85,9 +87,52 @@ async def test_repeats_of_finished_waiting_and_new_tasks_are_dropped():
 @pytest.mark.integration
 async def test_the_real_embedder_drops_a_rewording_and_keeps_a_sibling(real_embedder):
     new = ["Research what causes world hunger", "Research the causes of malaria"]
-    loop, _ = looping("R", more(*new), "End.", embedder=real_embedder, max_steps=1)
+    loop, _ = looping("R", more(*new), "End.", embedder=real_embedder, duplicate_score=0.9, max_steps=1)
     await loop.run("Go", first_task="Research the causes of world hunger")
     assert [task.text for task in await loop.tasks("Go")][1:] == new[1:]
+
+
+async def test_by_default_only_an_equal_task_is_dropped():
+    tasks = ["Convert CSV to JSON", "Convert JSON to CSV", "convert  JSON to CSV."]
+    embedder = Words()  # It gives all three the same vector.
+    loop, _ = looping("R", more(*tasks), filled(order=[]), "End.", embedder=embedder, max_steps=1)
+    await loop.run("Go")
+    assert ([task.text for task in await loop.tasks("Go")][1:], embedder.seen) == (tasks[:2], [])
+
+
+PARTS = [" ".join(f"{part}{number}" for number in range(1500)) for part in ("one", "two")]
+
+
+async def test_the_results_that_the_reviewer_names_are_the_answer_word_for_word(tmp_path):
+    met = filled(lacking="Nothing", met=True, tasks=[], deliverable=[3, 2, 3])
+    steps = ["Outline.", more("part two", "part one"), filled(order=[]), PARTS[1], more(), PARTS[0], met]
+    loop, client = looping(*steps, path=tmp_path / "t.db")
+    answer = (await loop.run("Go")).answer
+    assert (answer, len(answer) > 21_000, client.remaining) == ("\n\n".join(PARTS), True, 0)
+    assert (await loop.run("Go")).answer == answer
+    assert "2. part two\n" in prompts(client)[-1]
+    assert "Task just done: 3. part one" in prompts(client)[-1]
+
+
+@pytest.mark.parametrize("deliverable", [[], [1, 99]])
+async def test_otherwise_the_writer_reads_every_result_whole(deliverable):
+    met = filled(lacking="Nothing", met=True, tasks=[], deliverable=deliverable)
+    loop, client = looping(PARTS[0], more("part two"), PARTS[1], met, "End.")
+    assert (await loop.run("Go")).answer == "End."
+    assert all(part in prompts(client)[-1] for part in PARTS)
+
+
+async def test_results_are_shortened_for_the_writer_only_if_the_model_cannot_read_them():
+    loop, client = looping(PARTS[0], MET, ContextOverflowError("Too long."), "End.", context_chars=1000)
+    outcome = await loop.run("Go")
+    assert (outcome.answer, len(of_kind(outcome, "shortened"))) == ("End.", 1)
+    assert len(prompts(client)[-1]) < 1500
+
+
+async def test_the_reviewer_is_told_how_many_steps_remain():
+    loop, client = looping("R", more("next"), "R", more("last"), "End.", max_steps=2)
+    await loop.run("Go")
+    assert re.findall(r"Steps left, one for each task: (\d+)", "".join(prompts(client))) == ["1", "0"]
 
 
 async def test_a_task_gets_the_results_nearest_to_it_from_its_own_objective_only():
@@ -109,7 +154,7 @@ async def test_a_task_gets_the_results_nearest_to_it_from_its_own_objective_only
 async def test_long_results_are_cut_and_the_task_never_is():
     loop, client = looping("x" * 50_000, more("the last task"), "R", MET, "End.", context_chars=1000)
     await loop.run("Go")
-    assert max(map(len, prompts(client))) < 1500
+    assert max(map(len, prompts(client)[:-1])) < 1900
     assert prompts(client)[2].endswith("the last task")
     assert (await listed(loop))[0][3] == "x" * 50_000
 
@@ -249,11 +294,14 @@ def test_the_command_reads_the_originals_env_file_and_exports(tmp_path):
             f"OPENAI_BASE_URL={server.url}\nOBJECTIVE=Plan a dinner\nINITIAL_TASK=Pick a dish\n"
             "TABLE_NAME=dinners\nBABY_NAME=Chef\nLLM_MODEL=gpt-x # or llama\nLLAMA_MODEL_PATH=\n"
         )
-        ran = run_python("-m", "agency", "tasks", "--export", "out/plan.md", cwd=tmp_path)
+        ran = run_python(
+            "-m", "agency", "tasks", "--export", "out/plan.md", "--output", "answer.md", cwd=tmp_path
+        )
     assert (ran.returncode, ran.stdout) == (0, "Eat soup.\n"), ran.stderr
     assert "Chef task: 1. Pick a dish" in ran.stderr
     assert "\x1b" not in ran.stderr
     assert server.requests[0].body["model"] == "gpt-x"
     assert (tmp_path / "out/plan.md").read_text().startswith("# Plan a dinner\n\nEat soup.")
+    assert (tmp_path / "answer.md").read_text() == "Eat soup.\n"
     stored = TaskLoop(Agent("a", client=scripted()[1]), path=tmp_path / ".agency/tasks.db", name="dinners")
     assert len(asyncio.run(stored.tasks("Plan a dinner"))) == 1

@@ -151,7 +151,9 @@ class Microagents(System):
 
     async def _find(self, caller: AgentRun, purpose: str, request: str) -> Microagent | None:
         """Return the caller's own child for a purpose, if it has one."""
-        children = {normalised(c.purpose): c for c in reversed(await caller.children(self._toolkit))}
+        children: dict[str, Microagent] = {}
+        for child in await caller.children(self._toolkit):
+            children.setdefault(normalised(child.purpose), child)
         if not children or normalised(purpose) in children:
             return children.get(normalised(purpose))
         # An embedding cannot tell "CSV to JSON" from "JSON to CSV", so the model has the last word.

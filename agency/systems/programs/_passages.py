@@ -5,8 +5,9 @@ import re
 from agency._util.text import fix_surrogates
 
 _CHARS = 500
-# A line end inside a sentence, as in a PDF or a wrapped text. The splitter would prefer to cut there.
-_WRAP = re.compile(r"(?<=[^\n])\n(?=[ \t]*([^\W\d_]))")
+# A line of six words or more that the next one continues, as in a PDF or a wrapped text. The splitter would
+# cut at its end in preference to the end of a sentence.
+_WRAPPED = re.compile(r"""^(?=[ \t]*+(?:\S++ ++){5}\S)(.*+)\n(?=[ \t]*+[\w("'“])""", re.MULTILINE)
 
 
 def split_at_sentences(text: str) -> list[str]:
@@ -14,5 +15,5 @@ def split_at_sentences(text: str) -> list[str]:
     from semantic_text_splitter import TextSplitter
 
     text = fix_surrogates(text)
-    unwrapped = _WRAP.sub(lambda found: " " if found[1].islower() else "\n", text)
+    unwrapped = _WRAPPED.sub(r"\1 ", text)
     return [text[at : at + len(piece)] for at, piece in TextSplitter(_CHARS).chunk_indices(unwrapped)]

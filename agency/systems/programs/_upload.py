@@ -12,7 +12,7 @@ _LARGEST = 100 * 2**20
 
 
 def upload(workspace: Workspace, path: str) -> str:
-    """Zip a file, or a folder without its hidden files. Return the path of the archive, which is a new one."""
+    """Zip a file, or a folder without its hidden files. Return the path of the new archive."""
     data, room = io.BytesIO(), _LARGEST
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in workspace.files(path):

@@ -1,0 +1,232 @@
+"""The flags that the systems' commands share, and the commands for programs."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from agency import Event
+from agency.cli import TerminalView
+from agency.cli._main import parse_arguments
+from agency.systems import Optimization
+
+from support.helpers import ROOT, calling, run_python
+from support.servers import find_server
+from support.site import api
+from support.systems import action, chain, filled
+
+MCP_SERVER = shlex.join([sys.executable, str(ROOT / "tests/support/mcp_server.py")])
+YES = filled(opinion="Fine.", approved=True)
+# Only real Python has generators and this module.
+COPY = """import string
+def lines():
+    yield open("in.txt").read()
+open("out.txt", "w").write(string.capwords(*lines()))"""
+
+
+def agency(server, *words, cwd, **options):
+    return run_python(
+        "-m", "agency", *words, "--model", "openai:m", "--base-url", server.url, cwd=cwd, **options
+    )
+
+
+def using(command, tool, arguments, cwd):
+    """Return a command's words, and the replies of a model that makes one call and then says "Done."."""
+    given = json.dumps(arguments)
+    if command == "react":
+        return [command], [f"Action: {tool}\n{given}", "Final Answer: Done."]
+    if command == "tasks":
+        return [command], [
+            calling(tool, **arguments),
+            "Done.",
+            filled(lacking="", met=True, tasks=[], deliverable=[1]),
+        ]
+    if command == "program":
+        (cwd / "main.cypher").write_text(chain(action(tool, arguments), action("Speak", "Done.")))
+        return ["program", "run", "main.cypher"], []
+    if command == "society":
+        plan = filled(steps=[{"action": "use", "goal": "x"}])
+        return [command], [plan, YES, filled(tool=tool, input=given), YES, YES, "Done."]
+    done = filled(action="answer", input="Done.")
+    delegate = filled(action="delegate", purpose="Calculate with numbers", input="x")
+    return [command], [delegate, filled(action=tool, input=given), done, filled(criticism="x", score=5), done]
+
+
+COMMANDS = ["react", "tasks", "program", "society", "micro"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_real_python_works_on_the_workspaces_files_without_asking(command, server, tmp_path):
+    find_server("bwrap")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/in.txt").write_text("hello there")
+    words, replies = using(command, "sandbox", {"code": COPY}, tmp_path)
+    server.add(*replies)
+    ran = agency(server, *words, "--workspace", "job", "--tools", "sandbox", "Go.", cwd=tmp_path)
+    assert (ran.returncode, ran.stdout) == (0, "Done.\n"), ran.stderr
+    assert (tmp_path / "job/out.txt").read_text() == "Hello There"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_an_mcp_servers_tools_are_offered(command, server, tmp_path):
+    words, replies = using(command, "math_add", {"a": 40, "b": 2}, tmp_path)
+    server.add(*replies)
+    ran = agency(server, *words, "Go.", "--mcp", MCP_SERVER, "--yes", cwd=tmp_path)
+    assert (ran.returncode, "result: 42\n" in ran.stderr) == (0, True), ran.stderr
+
+
+@pytest.mark.parametrize("command", ["tasks", "society"])
+def test_naming_a_workspace_is_enough_to_write_a_file(command, server, tmp_path):
+    words, replies = using(
+        command, "files", {"action": "write", "path": "a.txt", "content": "one\ntwo"}, tmp_path
+    )
+    server.add(*replies)
+    ran = agency(server, *words, "Go.", "--workspace", "job", cwd=tmp_path)
+    assert (tmp_path / "job/a.txt").read_text() == "one\ntwo", ran.stderr
+    assert "\\n" not in ran.stderr
+
+
+def test_code_sees_no_folder_that_was_not_asked_for(server, tmp_path):
+    (tmp_path / "workspace").mkdir()
+    (tmp_path / "workspace/in.txt").write_text("private")
+    server.add("Action: sandbox\nopen('in.txt').read()", "Final Answer: No.")
+    ran = agency(server, "react", "Go.", cwd=tmp_path)
+    assert ("react error: " in ran.stderr, "private" in ran.stderr) == (True, False)
+
+
+def test_without_bubblewrap_code_runs_in_the_sandbox_and_never_on_the_machine(server, tmp_path):
+    (tmp_path / "outside.txt").write_text("private")
+    code = f"open('out.txt', 'w').write('x')\nopen({str(tmp_path / 'outside.txt')!r}).read()"
+    server.add(f"Action: sandbox\n{code}", "Final Answer: No.")
+    ran = agency(server, "react", "Go.", "--workspace", "job", cwd=tmp_path, env={"PATH": str(tmp_path)})
+    assert ((tmp_path / "job/out.txt").read_text(), "private" in ran.stderr) == ("x", False)
+    assert "subset of Python" in json.dumps(server.requests[0].body)
+
+
+def test_a_society_remembers_between_commands(server, tmp_path):
+    server.add(*[filled(steps=[]), YES, "Noted."] * 3)
+    for words in (["I like tea."], ["What do I like?"], ["--db", "other.db", "And now?"]):
+        assert agency(server, "society", *words, cwd=tmp_path).returncode == 0
+    assert ["I like tea" in str(server.requests[n].body) for n in (3, 6)] == [True, False]
+
+
+def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
+    server.add("x" * 9000, filled(lacking="", met=True, tasks=[], deliverable=[1]))
+    ran = agency(server, "tasks", "Go.", "--context-chars", "1000", cwd=tmp_path)
+    assert (len(ran.stdout), 900 < str(server.requests[1].body).count("x") < 1100) == (9001, True)
+    assert (
+        "--context-chars must be"
+        in agency(server, "micro", "Go.", "--context-chars", "0", cwd=tmp_path).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("program run p --entry other Cook a meal", ["Cook", "a", "meal"]),
+        ("program run --entry other p Cook", ["Cook"]),
+        ("program run p Cook --entry other for two --yes now", ["Cook", "for", "two", "now"]),
+        ("program run p --entry other -- --help me", ["--help", "me"]),
+        ("program run p --entry other '-5 degrees'", ["-5 degrees"]),
+    ],
+)
+def test_flags_may_come_before_or_among_the_words(line, words):
+    arguments = parse_arguments(shlex.split(line))
+    assert (arguments.path, arguments.entry, arguments.objective) == ("p", "other", words)
+
+
+@pytest.mark.parametrize(
+    "line", ["program run p --yes --entyr other Cook", "program check p more", "react a --yes -x"]
+)
+def test_an_unknown_flag_is_not_taken_for_a_word(line, capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(line.split())
+    assert "unrecognized arguments" in capsys.readouterr().err
+
+
+def test_another_entry_runs_beside_a_malformed_main_which_check_reports(server, tmp_path):
+    (tmp_path / "p").mkdir()
+    (tmp_path / "p/main.cypher").write_text("CREATE (")
+    (tmp_path / "p/other.cypher").write_text(chain(action("Speak", "Hello.")))
+    ran = agency(server, "program", "run", "p", "--entry", "other", "Go.", cwd=tmp_path)
+    assert (ran.stdout, ran.stderr.startswith("warning: p/main.cypher, line 1")) == ("Hello.\n", True)
+    checked = run_python("-m", "agency", "program", "check", "p", cwd=tmp_path)
+    assert (checked.returncode, checked.stderr.startswith("error: p/main.cypher, line 1")) == (1, True)
+
+
+def test_optimize_saves_examples_that_run_then_shows(server, tmp_path):
+    (tmp_path / "main.cypher").write_text(chain(action("Speak")))
+    (tmp_path / "learn.txt").write_bytes(b"\xef\xbb\xbfGreet me\r\n\r\n")
+    (tmp_path / "test.txt").write_text("Greet us")
+    for said, score in [("Ahoy!", 9), ("Hm.", 2), ("Ahoy, all!", 8)]:
+        server.add(said, filled(criticism="x", score=score))
+    files = ["--objectives", "learn.txt", "--held-out", "test.txt", "--out", "new/examples.json"]
+    ran = agency(
+        server, "program", "optimise", "main.cypher", *files, "--export", "steps.jsonl", cwd=tmp_path
+    )
+    assert ran.stdout == "Examples: 1. Score before: 0.20. Score after: 0.80.\n", ran.stderr
+    assert (
+        Optimization.load(tmp_path / "new/examples.json").steps[0].prompt.startswith("Objective: Greet me\n")
+    )
+    assert "Ahoy!" in (tmp_path / "steps.jsonl").read_text()
+    server.add("Hi.")
+    agency(
+        server, "program", "run", "main.cypher", "Go.", "--optimization", "new/examples.json", cwd=tmp_path
+    )
+    assert "Ahoy!" in str(server.requests[-1].body)
+
+
+def test_memory_lists_and_searches_what_runs_stored(server, tmp_path):
+    def memory(*words, **options):
+        return run_python("-m", "agency", "program", "memory", *words, cwd=tmp_path, **options)
+
+    assert memory().stderr.startswith("error: There is no database")
+    greet = chain(action("Speak", "Hello."), about="Greet the user")
+    writes = [
+        action("WriteFile", {"filename": "notes.txt", "content": "Tea \x1b[2Jis hot."}, name="Take notes"),
+        action("WriteProgram", {"filename": "greet", "content": greet}),
+    ]
+    (tmp_path / "main.cypher").write_text(chain(*writes, action("Speak", "Done.", name="Report")))
+    agency(server, "program", "run", "main.cypher", "Go.", cwd=tmp_path)
+    assert memory("--last", "1").stdout == (
+        "Written programs:\n- greet: Greet the user\nPast actions:\n- Report\n  Done.\n"
+        "Documents:\n- notes.txt (15 characters)\n"
+    )
+    assert memory("--show", "greet").stdout == f"{greet}\n"
+
+    def vectors(*rows):
+        return 200, {"data": [{"index": n, "embedding": row} for n, row in enumerate(rows)]}
+
+    tea, other = [1, 0], [0, 1]
+    answers = [
+        [other],
+        [tea],
+        [tea, other, other],
+        [tea],
+        [tea],
+        [tea],
+    ]  # Each memory's texts, then the query.
+    with api(*(vectors(*rows) for rows in answers)) as (url, _):
+        found = memory("tea", "--embedder", "openai:e", env={"OPENAI_BASE_URL": url})
+    assert found.stdout.startswith("Written programs: none\nPast actions:\n- Take notes\n"), found.stderr
+    assert found.stdout.endswith("Documents:\n- notes.txt: Tea [2Jis hot.\n")
+
+
+def test_the_terminal_shows_opinions_reasons_and_results_as_text(capsys):
+    view = TerminalView()
+    result = {"query": "tea", "passages": [{"filename": "a.txt", "text": 'Say "hé".\nThen go.'}], "more": []}
+    view(Event("tool_end", agent="a", text=json.dumps(result), data={"is_error": False}))
+    view(Event("decision", agent="a", text="Enough? NO", data={"reason": "The size is missing."}))
+    view(Event("opinion", agent="a", text="The reviewer objects: Too rude."))
+    assert capsys.readouterr().err.splitlines() == [
+        "a result: query: tea",
+        "    passages:",
+        "      - filename: a.txt",
+        "        text:",
+        '          Say "hé".',
+        "          Then go.",
+        "    more: []",
+        "a decision: Enough? NO (The size is missing.)",
+        "a opinion: The reviewer objects: Too rude.",
+    ]
