@@ -1,0 +1,101 @@
+"""The examples of real jobs, with a scripted model and real tools, and the jobs of `make eval`."""
+
+import csv
+import re
+from collections import Counter
+
+import pytest
+
+from support.helpers import ROOT, calling, run_python
+from support.servers import find_server
+from support.systems import filled
+
+JOBS = ROOT / "examples/jobs"
+YES = filled(opinion="Fine.", approved=True)
+
+
+@pytest.fixture
+def run_job(server, tmp_path):
+    """Run an example, and return the text of the file that it made and what it showed of its work."""
+
+    def run_job(example, output, *replies):
+        find_server("bwrap")
+        server.add(*replies)
+        env = {"OPENAI_BASE_URL": server.url}
+        ran = run_python(JOBS / example, "--model", "openai:m", cwd=tmp_path, env=env)
+        assert ran.returncode == 0, ran.stderr
+        [file] = tmp_path.glob(f"workspace/*/{output}")
+        assert file.read_text().strip() in ran.stdout
+        return file.read_text(), ran.stderr
+
+    return run_job
+
+
+def test_react_reports_on_a_table_that_it_never_reads_itself(run_job, server):
+    code = """import collections, csv
+totals = collections.Counter()
+for row in csv.DictReader(open("sales.csv")):
+    totals[row["region"]] += int(row["units"]) * float(row["unit_price"])
+with open("report.md", "w") as file:
+    file.writelines(f"| {region} | {total} |\\n" for region, total in totals.most_common())"""
+    steps = [filled(thought="x", action=a, input=i) for a, i in [("python", code), ("final_answer", "Done.")]]
+    text, _ = run_job("sales_report.py", "report.md", *steps)
+    totals = Counter()
+    for row in csv.DictReader((JOBS / "inputs/sales/sales.csv").read_text().splitlines()):
+        totals[row["region"]] += int(row["units"]) * float(row["unit_price"])
+    assert re.findall(r"\| (\w+) \| (\S+) \|", text) == [(r, str(total)) for r, total in totals.most_common()]
+    assert "toaster" not in str(server.requests[-1].body)
+
+
+def test_the_task_loop_writes_an_faq(run_job, server):
+    reads = [calling("files", name, action="read", path=f"{name}.txt") for name in ("questions", "terms")]
+    met = filled(lacking="Nothing", met=True, tasks=[], deliverable=[1])
+    assert run_job("write_faq.py", "faq.md", *reads, "# FAQ", met)[0] == "# FAQ"
+    assert all(text in str(server.requests[2].body) for text in ("Is shipping free?", "4.90 euros"))
+
+
+@pytest.mark.integration
+@pytest.mark.usefixtures("real_embedder")
+def test_a_program_answers_from_a_handbook(run_job, server):
+    replies = [filled(query="hotel cost"), filled(reason="x", answer="YES"), "160 euros."]
+    text, _ = run_job("ask_handbook.py", "answer.md", *replies, filled(filename="answer.md", content="160."))
+    assert (text, "160 in a capital city" in str(server.requests[2].body)) == ("160.", True)
+
+
+def test_a_society_fixes_code_until_its_checks_pass(run_job):
+    def plan(count):
+        return [filled(steps=[{"action": "use", "goal": "x"}] * count), YES]
+
+    fixed = "import re\ndef slug(title):\n    return '-'.join(re.findall(r'\\w+', title.lower()))\n"
+    fix = [filled(tool="files", input=filled(action="write", path="slug.py", content=fixed)), YES]
+    check = [filled(tool="python", input="import subprocess\nsubprocess.getoutput('python3 check.py')"), YES]
+    fails = filled(opinion="It fails.", approved=False)
+    text, shown = run_job(
+        "fix_code.py", "slug.py", *plan(1), *check, fails, *plan(2), *fix, *check, YES, "Fixed."
+    )
+    assert (text, re.findall(r"result: .(FAIL: 2 of 5|PASS)", shown)) == (fixed, ["FAIL: 2 of 5", "PASS"])
+
+
+def test_microagents_convert_a_file(run_job):
+    code = """import csv, json
+with open("stock.csv", "w", newline="") as file:
+    csv.writer(file).writerows(item.values() for item in json.load(open("stock.json")) if item["count"])"""
+    delegate = filled(action="delegate", purpose="Reformat data as JSON, CSV or Markdown", input="x")
+    done = filled(action="answer", input="Done.")
+    replies = [delegate, filled(action="python", input=code), done, filled(criticism="x", score=5), done]
+    text, _ = run_job("convert_stock.py", "stock.csv", *replies)
+    assert text == 'kettle,A1,14\n"lamp, brass",B4,31\nchair,C1,6\n'
+
+
+def test_the_evaluation_counts_only_right_results(server, tmp_path):
+    server.add("Final Answer: 1,266,871", "Final Answer: 7^11", "Final Answer: 73510")
+    server.add(
+        "Action: files\n" + filled(action="list"), "Final Answer: No idea.", "Final Answer: It is ready."
+    )
+    env = {"OPENAI_BASE_URL": server.url}
+    ran = run_python(ROOT / "evals/run.py", "openai:m", "--only", "react", cwd=tmp_path, env=env)
+    assert re.findall(r"(right|wrong) +(\d+) calls", ran.stdout) == [
+        ("right", "1"),
+        *[("wrong", calls) for calls in "1121"],
+    ]
+    assert "| react | 1 of 5 | 5 | 6 | 60 | 30 |" in ran.stdout
