@@ -32,6 +32,8 @@ nav:
       - agents.md
       - providers.md
       - tools.md
+      - code.md
+      - browser.md
       - output.md
       - teams.md
       - people.md

@@ -91,6 +91,7 @@ COMMAND_SCRIPTS = {
     "react": ["Final Answer: 5"],
     "tasks": SCRIPTS["tasks.md"],
     "program": SCRIPTS["programs.md"],
+    "optimize": [*SCRIPTS["programs.md"][:2], '{"criticism": "None.", "score": 9}'] * 4,
     "society": SCRIPTS["society.md"],
     "micro": SCRIPTS["microagents.md"],
 }
@@ -102,7 +103,8 @@ def test_the_commands_on_a_page_run(words, tmp_path):
         assert make_parser().parse_args(words).model
         return
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    with FakeServer(*COMMAND_SCRIPTS.get(words[0], []), default="Fine.") as server:
+    script = COMMAND_SCRIPTS.get(words[1] if words[1] == "optimize" else words[0], [])
+    with FakeServer(*script, default="Fine.") as server:
         env = {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.url, "AGENCY_MODEL": "openai:m"}
         result = run_python("-m", "agency", *words, stdin="Hello.", cwd=tmp_path, env=env)
     written = words[0] == "map" and (tmp_path / words[words.index("--out") + 1]).exists()

@@ -29,7 +29,7 @@ from agency import (
 )
 from agency.cli._map.sent import SentRows
 from agency.providers import OpenAI
-from agency.systems import Microagents, Optimization, TaskLoop
+from agency.systems import Microagents, Optimization, Society, TaskLoop
 from agency.temporal._payloads import decode
 from agency.temporal._store import PayloadStore
 from agency.testing import ScriptedClient
@@ -170,6 +170,7 @@ async def test_an_optimization_still_fits_its_node(stored):
 async def test_microagents(stored):
     answer = filled(action="answer", input="hat")
     moves = [filled(action="delegate", purpose="rhyme, words", input="cat"), answer]
+    moves.insert(1, filled(agent="rhyme words"))
     client = ScriptedClient(*moves, filled(criticism="-", score=5), answer)
     embedder = Words(size=16)
     team = Microagents(Agent("a", client=client), path=stored / "systems.db", embedder=embedder)
@@ -178,6 +179,17 @@ async def test_microagents(stored):
     assert (agents["rhyme words"].prompt, agents["rhyme words"].uses) == ("Rhyme it.", 3)
     assert "wiki" not in [agent.id for agent in agents.values()]
     assert "rhyme words" not in embedder.seen
+
+
+def test_a_society(tmp_path):
+    path = shutil.copy(Path(__file__).with_name("stored") / "0.2/society.db", tmp_path)
+    leader, guest = Society(scripted()[0], path=path).people
+    assert (leader.friends, leader.memory[0], guest.tools) == (
+        ("Añn",),
+        "User said: Get ready.",
+        ("double", "sandbox"),
+    )
+    assert guest.code == {"double": "def run(text):\n    return int(text) * 2"}
 
 
 def test_the_workflows_of_a_map_job_are_found_again(tmp_path):
