@@ -1,5 +1,6 @@
 """The seam between agents and models: a `Request` goes in, a `Reply` comes back."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Protocol, Self, get_args
@@ -11,6 +12,8 @@ from agency.messages import Message
 Finish = Literal["stop", "length", "tool_calls", "refusal", "unfinished"]
 Effort = Literal["none", "low", "medium", "high"]
 
+# Of any day, since a recorded reply may have copied the sentence into a later prompt.
+DATE_SENTENCE = re.compile(r"Today is \S+, \d{4}-\d\d-\d\d\.")
 EFFORTS = get_args(Effort)
 _FINISHES = get_args(Finish)
 
@@ -102,8 +105,8 @@ class Request:
         stop: Texts at which the reply ends.
         params: Further fields of the request body, sent as they are.
         sample: Tells otherwise equal requests apart in a cache. It is not sent.
-        today: The sentence in `messages` that gives today's date, if there is one. A cache key leaves it out,
-            so that a recording replays on another day.
+        today: Today's date, if `messages` give it as in "Today is Monday, 2031-03-03." A cache key leaves
+            out such sentences, so that a recording replays on another day.
         sink: Gets each `Delta`, and so makes the call a streamed one. It is no part of equality,
             `to_dict` or a cache key.
         restart: If set, the sink can start afresh. A wrapper may then try again after text has been sent,
@@ -178,9 +181,9 @@ class Request:
 
 def without_date(request: Request) -> Request:
     """Return what stays the same when a request is made on another day."""
-    if not (today := request.today):
+    if request.today is None:
         return request
-    messages = [replace(message, text=message.text.replace(today, "")) for message in request.messages]
+    messages = [replace(message, text=DATE_SENTENCE.sub("", message.text)) for message in request.messages]
     return replace(request, messages=messages, today=None)
 
 

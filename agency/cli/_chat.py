@@ -41,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an image or a PDF for the first message; may be repeated",
     )
     add_tool_arguments(parser, "")
-    parser.set_defaults(words_of="prompt")
     add_agent_arguments(parser)
 
 
@@ -49,7 +48,9 @@ async def run(arguments: argparse.Namespace) -> int:
     attachments = [_read_attachment(path) for path in arguments.attach]
     view = TerminalView()
     async with open_tools(arguments, view) as opened:
-        tools: list[Tool | WebSearch] = [*opened.tools, *[WebSearch()] * arguments.search]
+        tools: list[Tool | WebSearch] = [*opened.tools]
+        if arguments.search:
+            tools.append(WebSearch())
         agent = make_agent("chat", arguments, tools=tools, approve=opened.approve, on_event=view)
         await _chat(agent, attachments, arguments)
     return 0

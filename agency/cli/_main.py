@@ -31,19 +31,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
-    """Also read the words of a text that come after a flag, which argparse leaves over."""
+    """Also read a text that comes after a path and a flag, which argparse leaves over."""
     parser = make_parser()
     arguments, rest = parser.parse_known_args(words)
-    end = rest.index("--") if "--" in rest else len(rest)
-    has_unknown_flag = any(re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word) for word in rest[:end])
-    if rest and (has_unknown_flag or "words_of" not in arguments):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
-        setattr(
-            arguments,
-            arguments.words_of,
-            getattr(arguments, arguments.words_of) + rest[:end] + rest[end + 1 :],
-        )
+        end = rest.index("--") if "--" in rest else len(rest)
+        has_unknown_flag = any(re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word) for word in rest[:end])
+        if has_unknown_flag or getattr(arguments, "objective", None) != []:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.objective = rest[:end] + rest[end + 1 :]
     return arguments
 
 

@@ -25,7 +25,6 @@ from agency.systems.microagents._store import PRIME, MicroagentStore
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", nargs="*", help="the request (default: what is piped in)")
-    parser.set_defaults(words_of="request")
     stored = parser.add_mutually_exclusive_group()
     stored.add_argument("--list", action="store_true", help="list the stored agents")
     stored.add_argument("--show", metavar="ID", help="show one agent's prompt and statistics")

@@ -16,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="ask for each step as JSON (default: only for a local model)",
     )
-    parser.set_defaults(words_of="question")
     add_tool_arguments(parser, "sandbox", adds_files=True)
     add_system_arguments(parser, max_steps=15, steps="steps for one question", quotes=False)
 

@@ -12,7 +12,6 @@ from agency.cli._view import TerminalView
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("message", nargs="*", help="the first message (default: what is piped in)")
     parser.add_argument("--max-people", type=int, default=8, metavar="N", help="with the leader (default: 8)")
-    parser.set_defaults(words_of="message")
     add_database_argument(parser, "society")
     add_code_arguments(parser)
     add_system_arguments(parser, max_steps=40, steps="plans and actions for one message")

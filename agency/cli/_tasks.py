@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--export", type=Path, metavar="FILE", help="write the answer and every task's result as Markdown"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the answer alone")
-    parser.set_defaults(words_of="words")
     add_store_arguments(parser, "tasks")
     add_tool_arguments(parser, "", adds_files=True)
     add_system_arguments(parser, max_steps=10, steps="tasks in this run")

@@ -23,7 +23,9 @@ _NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
 def add_tool_arguments(parser: argparse.ArgumentParser, default: str, *, adds_files: bool = False) -> None:
     """With `adds_files`, naming a workspace and no tools is enough to work on files."""
     parser.set_defaults(default_tools=default, adds_files=adds_files)
-    shown = (default or "none") + "; with --workspace, files too" * adds_files
+    shown = default or "none"
+    if adds_files:
+        shown += "; with --workspace, files too"
     parser.add_argument("--tools", metavar="A,B", help=f"any of {','.join(_NAMES)} (default: {shown})")
     parser.add_argument(
         "--workspace", metavar="FOLDER", help=f"the folder that tools work in (default: {DEFAULT_WORKSPACE})"
@@ -125,7 +127,8 @@ def _made(folder: str | None) -> Path | None:
 def _tool_names(arguments: argparse.Namespace) -> list[str]:
     text = arguments.tools
     if text is None:
-        text = arguments.default_tools + ",files" * bool(arguments.adds_files and arguments.workspace)
+        adds_files = arguments.adds_files and arguments.workspace
+        text = f"{arguments.default_tools},files" if adds_files else arguments.default_tools
     names = list(dict.fromkeys(text.replace(",", " ").lower().split()))
     for name in names:
         if name not in _NAMES:
@@ -134,7 +137,9 @@ def _tool_names(arguments: argparse.Namespace) -> list[str]:
 
 
 def _code_tool_names(arguments: argparse.Namespace) -> list[str]:
-    names = _tool_names(arguments) + ["fetch"] * arguments.allow_web
+    names = _tool_names(arguments)
+    if arguments.allow_web:
+        names.append("fetch")
     code = "python" if arguments.real_machine or "python" in names else "sandbox"
     return list(dict.fromkeys([code, *(name for name in names if name != "sandbox")]))
 

@@ -1,7 +1,7 @@
 """Getting a tool's arguments from a model whose action has one text for them all."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from agency import ToolSpec
@@ -10,22 +10,37 @@ from agency.systems._tool_text import as_arguments, needs_fields
 
 ARGUMENTS = """\
 The task: {{ task }}
+Today is {{ today }}.
+{% if results %}
 
-For it, you are calling the tool {{ tool }}. {{ description }}
+The results so far:
+{{ results | join("\\n") }}
+{% endif %}
+
+You are calling the tool {{ tool }}. {{ description }}
 You wrote this as its input: {{ input }}
 
 Give that call's arguments, in the tool's own form."""
 
 
 async def arguments_for(
-    run: Run, prompt: Callable[..., str], tool: ToolSpec, given: str, *, task: str, owner: str
+    run: Run,
+    prompt: Callable[..., str],
+    tool: ToolSpec,
+    given: str,
+    *,
+    task: str,
+    results: Sequence[str],
+    owner: str,
 ) -> str:
     """Return the arguments as JSON. If need be ask again with the tool's schema, which a server enforces.
 
     JSON inside a JSON string is more than a small model can write.
     """
     if needs_fields(tool, given):
-        text = prompt("arguments", task=task, tool=tool.name, description=tool.description, input=given)
+        text = prompt(
+            "arguments", task=task, results=results, tool=tool.name, description=tool.description, input=given
+        )
         with suppress(GaveUp):  # The tool will say what is wrong with the input.
             return json.dumps(await run.ask("arguments", text, tool.schema, owner=owner), ensure_ascii=False)
     return as_arguments(tool, given)

@@ -10,15 +10,16 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 Name = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1, "maxLength": 40})]
+Text = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1})]
 ShortText = Annotated[str, pydantic.Field(json_schema_extra={"minLength": 1, "maxLength": 200})]
 
 
 def output_model(**fields: Any) -> Any:
     """Return a model with these fields, which the model writes in this order.
 
-    It may leave out a field that is given as `(type, default)`.
+    The schema asks for every field, but a reply may lack one that is given as `(type, default)`.
     """
-    closed = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False})
+    closed = pydantic.ConfigDict(json_schema_extra={"additionalProperties": False, "required": [*fields]})
     return pydantic.create_model("Answer", __config__=closed, **fields)
 
 

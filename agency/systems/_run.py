@@ -40,6 +40,7 @@ from agency._util.loops import call_and_await
 from agency._util.templates import Template
 from agency._util.text import fix_surrogates, shorten
 from agency._util.workflows import unix_time
+from agency.client import DATE_SENTENCE
 from agency.tools._results import as_text, without_attachments
 
 logger = logging.getLogger("agency.systems")
@@ -92,11 +93,6 @@ class Prompts:
 
 def _today() -> str:
     return date.fromtimestamp(unix_time()).strftime("%A, %Y-%m-%d")
-
-
-def date_sentence() -> str:
-    """Return the date as the prompts give it, with `Today is {{ today }}.`"""
-    return f"Today is {_today()}."
 
 
 class System:
@@ -286,8 +282,7 @@ class _SystemClient:
         self.client = client
 
     async def complete(self, request: Request) -> Reply:
-        sentence = date_sentence()
-        today = sentence if any(sentence in message.text for message in request.messages) else None
+        today = _today() if any(DATE_SENTENCE.search(message.text) for message in request.messages) else None
         reply = await complete_and_record(self.client, replace(request, sink=None, today=today))
         if request.sink is not None and reply.message.text:
             await request.sink(Delta(reply.message.text))

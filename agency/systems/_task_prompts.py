@@ -32,7 +32,7 @@ Task just done: {{ id }}. {{ task }}
 Its result: {{ result }}
 
 Compare the results with the objective, and ask for no more than it does. Say briefly what it still lacks, \
-or "Nothing", and whether it is met. A result that is cut here is stored whole.
+or "Nothing", and whether it is met. Where characters are left out here, the result is stored whole.
 If it is not met, list the new tasks that it needs, up to {{ most }}. Repeat no task that is done or \
 waiting, and add none that only joins results. Steps left, one for each task: {{ steps_left }}.
 If it is met, and some results as they stand are what the user asked for, give their tasks' numbers in order \

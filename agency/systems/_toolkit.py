@@ -18,8 +18,9 @@ class Toolkit:
             raise TypeError("code_tool must take one argument, the code, as Sandbox() and Python() do.")
         self.fetch = web[0] if web else None
         self.code_can_fetch = self.fetch is not None and f"\n{self.fetch.name}(" in self.code.description
-        added = [tool for tool in (self.code, *web) if tool not in own]
-        self.tools = {tool.name: tool for tool in as_tools([*own, *added])}
+        # The code tool comes first, since a small model leans to the first that it reads of.
+        others = [tool for tool in own if tool != self.code] + [tool for tool in web if tool not in own]
+        self.tools = {tool.name: tool for tool in as_tools([self.code, *others])}
 
     def has_side_effects(self, tool: Tool) -> bool:
         """Any tool may, unless it is known only to read or to compute."""

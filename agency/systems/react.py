@@ -21,7 +21,7 @@ from agency import (
 )
 from agency.messages import new_call_id
 from agency.systems._arguments import ARGUMENTS, arguments_for
-from agency.systems._forms import ShortText, one_of, output_model
+from agency.systems._forms import ShortText, Text, one_of, output_model
 from agency.systems._react_text import Step, parse_step
 from agency.systems._repeats import NUDGE, with_nudges
 from agency.systems._run import GaveUp, Outcome, Run, System
@@ -147,12 +147,17 @@ class ReAct(System):
             raise
 
     async def _last_answer(self, run: Run, agent: Agent, steps: "_Steps") -> str:
+        """Ask a fork, so that a follow-up sees the answer and nothing else of this call."""
         steps.is_last = True
-        agent.append(Message("user", self.prompts.render("last", question=run.goal), origin="observation"))
-        reply = await agent.respond(tool_choice="none", max_steps=1)
-        # Asked so plainly, a model may leave out the tag.
-        is_plain = not self._structured and steps.latest.action is None
-        return steps.latest.answer or (reply if is_plain else "")
+        fork = agent.fork(on_event=None, conversation=agent.config.conversation)
+        fork.append(Message("user", self.prompts.render("last", question=run.goal), origin="observation"))
+        reply = await fork.respond(tool_choice="none", max_steps=1)
+        answer = steps.latest.answer
+        if answer is None and not self._structured and steps.latest.thought == reply.strip():
+            answer = reply  # Asked so plainly, a model may write no tag at all.
+        if answer:
+            agent.append(fork.messages[-1])
+        return answer or ""
 
     async def _take_steps(self, run: Run, agent: Agent, steps: "_Steps") -> str:
         idle = 0
@@ -221,8 +226,9 @@ class _Steps:
         if not self._structured:
             return [ToolCall(call_id, tool.name, as_arguments(tool, step.input))]
         task = f"{self._run.goal}\n{step.thought}"
+        results = [message.text for message in request.messages if message.role == "tool"]
         arguments = await arguments_for(
-            self._run, self._prompt, tool, step.input, task=task, owner=self._name
+            self._run, self._prompt, tool, step.input, task=task, results=results, owner=self._name
         )
         return [ToolCall(call_id, tool.name, arguments)]
 
@@ -239,7 +245,7 @@ class _Steps:
         asker = Agent(self._name, client=self.client, messages=request.messages, **options)
         try:
             chosen = await asker.respond(
-                output=output_model(thought=ShortText, action=one_of(actions), input=str)
+                output=output_model(thought=ShortText, action=one_of(actions), input=Text)
             )
             text, is_final = asker.messages[-1].text, chosen.action == _FINAL
             step = Step(text, chosen.thought, None if is_final else chosen.action, chosen.input)

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 from agency import Agent, ContextOverflowError, Event, StepLimitError
 from agency._util.checks import check_count, check_number
@@ -67,6 +66,7 @@ class TaskLoop(System):
         if duplicate_score is not None:
             check_number("duplicate_score", duplicate_score)
         check_count("context_chars", context_chars)
+        self._has_own_answer_prompt = "answer" in (prompts or {})
         self._name = fix_surrogates(name)
         self._duplicate_score = duplicate_score
         self._context_chars = context_chars
@@ -137,6 +137,8 @@ class TaskLoop(System):
             result = await executor.respond()
         except StepLimitError:  # What its tools have found is still worth a result.
             result = await executor.respond(tool_choice="none")
+        if _was_cut(executor):
+            result += "\n[The reply was cut here, at the token limit.]"
         await queue.keep_result(task, result)
         await run.emit("finding", run.name, result, id=task.id)
         return result
@@ -222,25 +224,36 @@ class TaskLoop(System):
     async def _deliverable(self, run: Run, queue: TaskQueue, ids: Sequence[int]) -> str:
         """Join the results that the reviewer named. A model that copied them out could lose a part."""
         results = {task.id: task.result for task in await queue.tasks() if task.result}
-        if ids and all(id in results for id in ids):
+        if ids and not self._has_own_answer_prompt and all(id in results for id in ids):
             return "\n\n".join(results[id] for id in dict.fromkeys(ids))
         return await self._write_answer(run, queue, met=True)
 
     async def _write_answer(self, run: Run, queue: TaskQueue, *, met: bool) -> str:
-        results = [_report(task) for task in await queue.tasks() if task.result is not None]
-        prompt = partial(self.prompts.render, "answer", objective=run.goal, met=met)
+        done = [task for task in await queue.tasks() if task.result is not None]
+
+        async def write(results: list[str]) -> str:
+            writer = run.role("writer")
+            writer.listen(self.prompts.render("answer", objective=run.goal, results=results, met=met))
+            answer = await writer.respond()
+            # The results themselves are better than the first part of an answer.
+            return "\n\n".join(str(task.result) for task in done) if _was_cut(writer) else answer
+
+        reports = [_report(task) for task in done]
         try:
-            answer: str = await run.ask("writer", prompt(results=results))
+            return await write(reports)
         except ContextOverflowError:
             await run.emit("shortened", run.name, "The results are too long for the model to read whole.")
-            answer = await run.ask("writer", prompt(results=truncate_to_fit(results, self._context_chars)))
-        return answer
+            return await write(truncate_to_fit(reports, self._context_chars))
 
     async def _show_queue(self, run: Run, queue: TaskQueue) -> None:
         tasks = await queue.tasks()
         waiting = [f"{task.id}. {task.text}" for task in tasks if task.status == "waiting"]
         listed = [{"id": task.id, "text": task.text, "status": task.status} for task in tasks]
         await run.emit("queue", run.name, "\n".join(waiting), tasks=listed)
+
+
+def _was_cut(agent: Agent) -> bool:
+    return agent.last_reply is not None and agent.last_reply.finish == "length"
 
 
 def _report(task: Task) -> str:

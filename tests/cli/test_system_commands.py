@@ -126,7 +126,7 @@ def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
     [
         ("program run p --entry other Cook a meal", ["Cook", "a", "meal"]),
         ("program run --entry other p Cook", ["Cook"]),
-        ("program run p Cook --entry other for two --yes now", ["Cook", "for", "two", "now"]),
+        ("program run p --entry other Cook --yes now", ["Cook", "now"]),
         ("program run p --entry other -- --help me", ["--help", "me"]),
         ("program run p --entry other '-5 degrees'", ["-5 degrees"]),
     ],
@@ -137,7 +137,8 @@ def test_flags_may_come_before_or_among_the_words(line, words):
 
 
 @pytest.mark.parametrize(
-    "line", ["program run p --yes --entyr other Cook", "program check p more", "react a --yes -x"]
+    "line",
+    ["program run p --yes --entyr other Cook", "program check p more", "chat compare --attach a.png b.png"],
 )
 def test_an_unknown_flag_is_not_taken_for_a_word(line, capsys):
     with pytest.raises(SystemExit):

@@ -13,7 +13,10 @@ from support.systems import Words, action, chain, filled, interpreting
 YES = filled(opinion="Fine.", approved=True)
 SYSTEMS = {
     "react": (ReAct, ["Final Answer: x"]),
-    "tasks": (lambda a: TaskLoop(a, embedder=Words()), ["R", filled(lacking="", met=True, tasks=[]), "x"]),
+    "tasks": (
+        lambda a: TaskLoop(a, embedder=Words()),
+        ["Today is Monday, 2031-03-03.", filled(lacking="", met=True, tasks=[]), "x"],
+    ),
     "program": (lambda a: Interpreter(a, Program.parse(chain(action("Predict")))), ["Hm.", "x"]),
     "society": (Society, [filled(steps=[]), YES, "x"]),
     "micro": (
@@ -78,7 +81,7 @@ async def test_a_follow_up_after_midnight_has_the_new_date(set_day):
     set_day(4)
     await react.run("Two.")
     request = client.requests[-1]
-    assert (request.today, "03-03" in str(request.messages)) == ("Today is Tuesday, 2031-03-04.", False)
+    assert (request.today, "03-03" in str(request.messages)) == ("Tuesday, 2031-03-04", False)
     assert Request.from_dict(request.to_dict()) == request
 
 

@@ -7,7 +7,7 @@ from agency.systems import Microagents, ReAct, Society, TaskLoop
 from agency.systems._repeats import NUDGE, with_nudges
 from agency.tools import Files
 
-from support.helpers import calling
+from support.helpers import calling, texts
 from support.systems import Words, action, chain, filled, interpreting, prompts, scripted
 
 YES = filled(opinion="Fine.", approved=True)
@@ -53,6 +53,29 @@ async def test_an_action_in_the_last_call_is_not_run():
     agent, _ = scripted(default="Action: look", approve=lambda call: asked.append(call) or True)
     outcome = await ReAct(agent, [look], max_steps=2).run("Go.")
     assert (outcome.stop, outcome.answer, len(asked)) == ("step_limit", "", 2)
+
+
+@pytest.mark.parametrize(
+    ("last", "answer", "kept"),
+    [
+        ("Final Answer: 42", "42", ["Final Answer: 42"]),
+        ("Thought: More.", "", []),
+        ("Action: look", "", []),
+        (TransientError(), "", []),
+    ],
+)
+async def test_a_follow_up_sees_only_the_answer_of_the_last_call(last, answer, kept):
+    agent, client = scripted("Action: look", last, "Final Answer: x")
+    react = ReAct(agent, [look], max_steps=1)
+    assert (await react.run("One.")).answer == answer
+    await react.run("Two.")
+    assert texts(client.requests[-1].messages)[3:] == ["Observation: 42", *kept, "Question: Two."]
+
+
+async def test_the_call_for_arguments_sees_the_results_so_far(tmp_path):
+    agent, client = scripted(filled(thought="Hm.", action="look", input="x"), *SCRIPTS["react"])
+    await ReAct(agent, [look, Files(tmp_path)], structured=True).run("Go.")
+    assert "The results so far:\n42\n" in prompts(client)[2]
 
 
 async def test_a_last_call_that_fails_does_not_hide_why_the_run_stopped(caplog):

@@ -216,6 +216,38 @@ async def test_what_a_failed_candidate_did_is_shown_to_the_next_and_not_done_aga
     assert "An earlier attempt did this, so it stands. Ran send: hi" in asked(client, "Criticise")[-1]
 
 
+async def test_a_call_that_must_run_again_does_when_it_is_chosen_twice():
+    script = [send("check"), answer("1"), send("fix"), send("check"), send("check"), answer("5")]
+    team, client, sent = mailing([delegate("mail"), answer("Done.")], mail_0=script)
+    assert ((await team.run("Go.")).stop, sent) == ("done", ["check", "fix", "check"])
+    assert asked(client, "Choose it again only if it must")
+
+
+async def test_failed_helpers_and_a_second_delegation_do_not_repeat_a_side_effect():
+    scripts = {f"mail_{n}": [answer("1")] * 9 for n in (1, 2)}
+    scripts["mail_0"] = [delegate("post"), delegate("post"), answer("1")]
+    prime = [delegate("mail"), delegate("post"), answer("No.")]
+
+    async def model(request):
+        text = request.messages[-1].text
+        if text.startswith("post") and "Choose your next" in text:
+            return answer("1") if "\nRan send" in text else send("hi")
+        return await cast(request)
+
+    cast = Cast(prime, **scripts)
+    team, _, sent = mailing([], {"max_evolutions": 0})
+    team.agent = team.agent.fork(client=(client := ScriptedClient(default=model)))
+    assert ((await team.run("Go.")).stop, sent) == ("gave_up", ["hi"])
+    assert "An earlier attempt did this, so it stands. Ran send: hi" in prompts(client)[-1]
+
+
+async def test_a_candidate_that_only_answers_cannot_cancel_one_that_is_making_a_change():
+    scripts = {"mail_0": [send("hi"), answer("sent 5")], "mail_1": [answer("nothing sent 5")]}
+    team, client, _ = mailing([delegate("mail"), answer("Done.")], **scripts)
+    assert of_kind(await team.run("Go."), "tool_end") == ["sent hi"]
+    assert "Result: sent 5" in prompts(client)[-1]
+
+
 async def test_helpers_of_different_candidates_do_not_each_have_the_side_effect():
     scripts = {f"mail_{n}": [delegate("post"), answer("5")] for n in range(3)}
     scripts |= {f"post_{n}": [send(f"{n}")] * 3 for n in range(3)}

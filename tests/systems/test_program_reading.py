@@ -139,6 +139,16 @@ async def test_a_malformed_file_that_the_entry_does_not_need_is_a_warning(folder
     assert "broken.cypher, line 1" in caplog.messages[0]
 
 
+def test_so_are_two_files_of_one_name(folder, caplog):
+    (folder / "old").mkdir()
+    for file in ("spare.cypher", "old/spare.cypher"):
+        (folder / file).write_text(chain())
+    assert "spare" not in Programs.load(folder)
+    assert "Another program is also named spare" in caplog.text
+    with pytest.raises(ProgramError, match="no program 'mian'"):
+        Interpreter(scripted()[0], Programs.load(folder, entry="mian"))
+
+
 @pytest.mark.parametrize("options", [{"entry": "broken"}, {"entry": "indirect"}, {"strict": True}])
 def test_one_that_it_needs_is_an_error_that_names_the_file(folder, options):
     with pytest.raises(ProgramError, match=r"broken\.cypher, line 1"):

@@ -364,6 +364,13 @@ async def test_after_a_poor_result_a_side_effect_is_repeated_only_if_the_reviewe
     assert "You have taken this very action before." in prompts(client)[-1]
 
 
+async def test_a_test_also_runs_again_after_a_fix_that_failed_at_first(mail):
+    first = [plan("use", "use"), use("send", "test"), use("send", "lost")]
+    second = [plan("use", "use"), use("send", "fix"), use("send", "test"), YES]
+    await society(*first, *second, "Done.", agent={"tools": [mail]})[0].run("Go.")
+    assert mail.sent == ["test", "fix", "test"]
+
+
 async def test_a_failure_that_is_never_mended_is_not_done():
     steps = [plan("use"), use("sandbox", "print('FAIL')"), no("It fails."), plan(), no("It still fails.")]
     outcome = await society(*steps, "The test fails.", max_plans=2)[0].run("Go.")

@@ -9,7 +9,7 @@ from agency.cli import _tasks
 from agency.systems import TaskLoop
 from agency.testing import FakeServer
 
-from support.helpers import ROOT, calling, forever, run_python, spawned, until
+from support.helpers import ROOT, calling, forever, run_python, said, spawned, until
 from support.systems import Words, filled, of_kind, prompts, roles, scripted
 
 MET = filled(lacking="", met=True, tasks=[])
@@ -127,6 +127,19 @@ async def test_results_are_shortened_for_the_writer_only_if_the_model_cannot_rea
     outcome = await loop.run("Go")
     assert (outcome.answer, len(of_kind(outcome, "shortened"))) == ("End.", 1)
     assert len(prompts(client)[-1]) < 1500
+
+
+async def test_a_reply_that_is_cut_is_not_passed_off_as_whole():
+    steps = [said("Chapter on", finish="length"), more("finish it"), "e.", MET, said("Chap", finish="length")]
+    loop, client = looping(*steps)
+    note = "Chapter on\n[The reply was cut here, at the token limit.]"
+    assert ((await loop.run("Go")).answer, note in prompts(client)[1]) == (f"{note}\n\ne.", True)
+
+
+async def test_an_answer_prompt_of_the_users_own_is_always_used():
+    met = filled(lacking="", met=True, tasks=[], deliverable=[1])
+    loop, _ = looping("Hello", met, "Bonjour", prompts={"answer": "In French: {{ results }}"})
+    assert (await loop.run("Go")).answer == "Bonjour"
 
 
 async def test_the_reviewer_is_told_how_many_steps_remain():

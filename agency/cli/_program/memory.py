@@ -19,7 +19,6 @@ _LONGEST_ACTION = 600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("query", nargs="*", help="show what a program's searches would find for this")
-    parser.set_defaults(words_of="query")
     parser.add_argument("--show", metavar="NAME", help="print a program that a run wrote")
     parser.add_argument("--last", type=int, default=10, metavar="N", help="the actions to list (default: 10)")
     parser.add_argument("--workspace", default=DEFAULT_WORKSPACE, metavar="FOLDER", help="the documents")

@@ -25,7 +25,6 @@ PATH = "a folder of .cypher files, or one file"
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help=PATH)
     parser.add_argument("objective", nargs="*", help="what to achieve (default: what is piped in)")
-    parser.set_defaults(words_of="objective")
     parser.add_argument(
         "--simulate-user",
         action=argparse.BooleanOptionalAction,

@@ -7,7 +7,7 @@ from typing import Any
 from agency import Tool, ToolError
 from agency._util.text import one_line, shorten, truncate_favouring_last
 from agency.systems._arguments import arguments_for
-from agency.systems._forms import Name, one_of, output_model
+from agency.systems._forms import Name, ShortText, Text, one_of, output_model
 from agency.systems._repeats import Repeats, action_key
 from agency.systems._tool_text import describe, unfenced
 from agency.systems._toolkit import Toolkit
@@ -33,8 +33,6 @@ class ActionLoop:
         repeats = Repeats()
         for number in range(1, self.max_moves + 1):
             move = await self._choose_move(agent_run, number)
-            while await self._is_overtaken(agent_run, move):
-                move = await self._choose_move(agent_run, number)
             if move.action == "answer":
                 agent_run.answer = move.input
                 agent_run.transcript.append(f"Answered: {move.input}")
@@ -51,16 +49,24 @@ class ActionLoop:
 
     async def last_answer(self, agent_run: AgentRun) -> str:
         """Ask for an answer after the steps have run out."""
+        agent_run.catch_up()
         answer: str = (await self._ask(agent_run, ["answer"])).input
         return answer
 
     async def _choose_move(self, agent_run: AgentRun, number: int) -> Any:
-        agent_run.run.step()
-        if number == self.max_moves:
-            return await self._ask(agent_run, ["answer"])
-        tools = [] if agent_run.caller is None else list(self.toolkit.tools)
-        may_delegate = len(agent_run.chain) < self.max_depth
-        return await self._ask(agent_run, [*tools, *["delegate"] * may_delegate, "answer"])
+        """Choose again if a failed attempt has changed something meanwhile. Each choice is a step."""
+        actions = ["answer"]
+        if number < self.max_moves:
+            tools = [] if agent_run.caller is None else list(self.toolkit.tools)
+            delegate = ["delegate"] if len(agent_run.chain) < self.max_depth else []
+            actions = [*tools, *delegate, "answer"]
+        agent_run.catch_up()
+        while True:
+            agent_run.run.step()
+            move = await self._ask(agent_run, actions)
+            await self._wait_for_turn(agent_run, move.action)
+            if not agent_run.catch_up():
+                return move
 
     async def _ask(self, agent_run: AgentRun, actions: list[str]) -> Any:
         transcript = truncate_favouring_last(agent_run.transcript, self.context_chars // 2)
@@ -81,41 +87,48 @@ class ActionLoop:
         )
         purpose = {"purpose": (Name, "")} if "delegate" in actions else {}
         return await agent_run.ask(
-            "actor", prompt, output_model(action=one_of(actions), **purpose, input=str)
+            "actor",
+            prompt,
+            output_model(thought=(ShortText, ""), action=one_of(actions), **purpose, input=Text),
         )
 
-    async def _is_overtaken(self, agent_run: AgentRun, move: Any) -> bool:
-        """In a race, wait for the right to a side effect. Return whether others have had any meanwhile."""
-        tool = self.toolkit.tools.get(move.action)
-        if tool is None or not self.toolkit.has_side_effects(tool):
-            return False
-        news = [call for attempt in agent_run.attempts for call in await attempt.acquire()]
-        agent_run.inherit(list(dict.fromkeys(news)))
-        return bool(news)
+    async def _wait_for_turn(self, agent_run: AgentRun, action: str) -> None:
+        """Take the locks that an action needs. A side effect also counts as one of each caller."""
+        tool = self.toolkit.tools.get(action)
+        if tool is not None and self.toolkit.has_side_effects(tool):
+            for attempt in agent_run.attempts:
+                await attempt.acquire()
+        elif action == "answer" and agent_run.attempt is not None:
+            await agent_run.attempt.acquire()
 
     async def _use(self, agent_run: AgentRun, tool: Tool, text: str) -> str:
         agent_run.tool_calls += 1
         fetch = self.toolkit.fetch
         if fetch is not None and (tool is fetch or f"{fetch.name}(" in text):
             agent_run.used_web = True
+        results = truncate_favouring_last(agent_run.transcript, self.context_chars // 2)
         arguments = await arguments_for(
-            agent_run.run, self.prompt, tool, text, task=agent_run.request, owner=agent_run.name
+            agent_run.run,
+            self.prompt,
+            tool,
+            text,
+            task=agent_run.request,
+            results=results,
+            owner=agent_run.name,
         )
         key = action_key(tool.name, arguments)
-        attempts = agent_run.attempts if self.toolkit.has_side_effects(tool) else []
-        for attempt in attempts:
-            if (result := attempt.take_result(key)) is not None:
-                await agent_run.emit("skipped", f"An earlier attempt made this call of {tool.name}.")
-                return f"It was not run again. Its result in the earlier attempt: {result}"
-        result, outcome = None, "It was interrupted, and may have taken effect."
+        if (result := agent_run.withhold(key)) is not None:
+            await agent_run.emit("skipped", f"An earlier attempt made this call of {tool.name}.")
+            return self.prompt("withheld", result=result)
+        outcome = "It was interrupted, and may have taken effect."
         try:
-            result = shorten(
-                as_text(await agent_run.run.use(agent_run.name, tool, arguments)), tool.max_chars
-            )
+            value = await agent_run.run.use(agent_run.name, tool, arguments)
+            result = shorten(as_text(value), tool.max_chars)
             outcome = f"Result: {result}"
         except ToolError as error:
             outcome = f"Error: {error}"
         finally:
-            for attempt in attempts:
-                attempt.record(Call(key, f"Ran {tool.name}: {text}\n{outcome}", result))
+            if self.toolkit.has_side_effects(tool):
+                report = f"Ran {tool.name}: {text}\n{outcome}"
+                agent_run.calls.append(Call(key, report, result, agent_run.attempts))
         return outcome

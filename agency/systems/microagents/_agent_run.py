@@ -1,5 +1,6 @@
 """One agent's work on one request."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,10 @@ class AgentRun:
         store: Holds the agents that it has created. A candidate has one of its own, in memory, so that
             they are only kept if it is.
         caller: The run that delegated to it. The prime agent's has none.
-        attempt: A candidate's place in its race.
+        attempt: The prime agent's run has none, since it is not judged.
+        calls: Every call with side effects in the whole run. All of its agents share the list.
+        inherited: The calls of failed attempts that it has been shown.
+        withheld: The keys of those that it has chosen to repeat, and been asked to think over.
         transcript: Each action with its result, and at last the answer.
         delegated: Whether it has handed work to another agent.
         helped: Whether an agent that it delegated to has passed the judge.
@@ -29,6 +33,9 @@ class AgentRun:
     store: MicroagentStore
     caller: "AgentRun | None" = None
     attempt: Attempt | None = None
+    calls: list[Call] = field(default_factory=list)
+    inherited: list[Call] = field(default_factory=list)
+    withheld: set[str] = field(default_factory=set)
     transcript: list[str] = field(default_factory=list)
     tool_calls: int = 0
     used_web: bool = False
@@ -52,8 +59,25 @@ class AgentRun:
         own = [] if self.attempt is None else [self.attempt]
         return own if self.caller is None else own + self.caller.attempts
 
-    def inherit(self, calls: list[Call]) -> None:
-        self.transcript += [f"An earlier attempt did this, so it stands. {call.report}" for call in calls]
+    def child(
+        self, agent: Microagent, request: str, store: MicroagentStore, lock: asyncio.Lock
+    ) -> "AgentRun":
+        return AgentRun(self.run, agent, request, store, self, Attempt(lock), self.calls)
+
+    def catch_up(self) -> bool:
+        """Add what failed attempts did to the transcript. Return whether any of it was news."""
+        news = [call for call in self.calls if call.is_left_over and call not in self.inherited]
+        self.inherited += news
+        self.transcript += [f"An earlier attempt did this, so it stands. {call.report}" for call in news]
+        return bool(news)
+
+    def withhold(self, key: str) -> str | None:
+        """Return what a failed attempt got from this very call, the first time that it is chosen."""
+        results = [call.result for call in self.inherited if call.key == key and call.result is not None]
+        if not results or key in self.withheld:
+            return None
+        self.withheld.add(key)
+        return results[-1]
 
     async def children(self, toolkit: Toolkit) -> list[Microagent]:
         """Return the agents that it has created and that can work with these tools."""

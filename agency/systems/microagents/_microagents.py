@@ -18,7 +18,6 @@ from agency.systems.microagents._action_loop import ActionLoop
 from agency.systems.microagents._agent_run import AgentRun
 from agency.systems.microagents._prompts import PROMPTS
 from agency.systems.microagents._purposes import Purposes
-from agency.systems.microagents._race import Attempt, Race
 from agency.systems.microagents._store import PRIME, Microagent, MicroagentStore
 from agency.vectors import Embedder
 
@@ -133,13 +132,13 @@ class Microagents(System):
         return prime.answer
 
     async def _delegate(self, caller: AgentRun, purpose: str, request: str) -> str:
-        caller.delegated = True
         if not purpose or normalised(purpose) in (normalised(agent.purpose) for agent in caller.chain):
             return "Error: Name a purpose that differs from your own, and from those of your callers."
+        caller.delegated = True
         await caller.emit("delegate", f"{purpose}: {request}")
         try:
             if agent := await self._find(caller, purpose, request):
-                answer = await self._reuse(AgentRun(caller.run, agent, request, caller.store, caller))
+                answer = await self._reuse(caller.child(agent, request, caller.store, asyncio.Lock()))
             else:
                 answer = await self._race(caller, purpose, request)
         except GaveUp as failure:
@@ -180,9 +179,12 @@ class Microagents(System):
         candidates = [
             Microagent(id=os.urandom(4).hex(), purpose=purpose, prompt="") for _ in range(_CANDIDATES)
         ]
-        entries = [AgentRun(caller.run, blank, request, MicroagentStore(), caller) for blank in candidates]
-        race = Race()
-        tasks = [asyncio.create_task(self._run_candidate(entry, n, race)) for n, entry in enumerate(entries)]
+        lock = asyncio.Lock()
+        entries = [caller.child(blank, request, MicroagentStore(), lock) for blank in candidates]
+        tasks = [
+            asyncio.create_task(self._run_candidate(caller, entry, n, lock))
+            for n, entry in enumerate(entries)
+        ]
         try:
             winner = await _first_to_pass(tasks)
         finally:
@@ -203,7 +205,9 @@ class Microagents(System):
                 await entry.emit("cancelled")
         return winner.answer
 
-    async def _run_candidate(self, agent_run: AgentRun, number: int, race: Race) -> AgentRun:
+    async def _run_candidate(
+        self, caller: AgentRun, agent_run: AgentRun, number: int, lock: asyncio.Lock
+    ) -> AgentRun:
         """Write a candidate, and improve it until it passes. Return the run that did."""
         await agent_run.emit("candidate", f"number {number + 1}")
         about = {"purpose": agent_run.agent.purpose, "request": agent_run.request}
@@ -214,19 +218,10 @@ class Microagents(System):
                 raise StepLimitError("No step is left to try a new prompt with.")
             prompt = await agent_run.ask("writer", brief, sample=number)
             agent = replace(agent_run.agent, prompt=prompt.strip(), evolutions=evolutions)
-            attempt = Attempt(race)
-            agent_run = AgentRun(
-                agent_run.run, agent, agent_run.request, agent_run.store, agent_run.caller, attempt
-            )
-            agent_run.inherit(attempt.catch_up())
+            agent_run = caller.child(agent, agent_run.request, agent_run.store, lock)
             await agent_run.emit("evolved" if evolutions else "written", agent.prompt, prompt=agent.prompt)
-            passed = False
-            try:
-                if passed := await self._passes(agent_run):
-                    return agent_run
-            finally:
-                if not passed:  # A winner keeps the lock until the others have been cancelled.
-                    attempt.release()
+            if await self._passes(agent_run):
+                return agent_run
             brief = self.prompts.render(
                 "evolve",
                 **about,
@@ -238,6 +233,15 @@ class Microagents(System):
         raise GaveUp(f"No new agent passed the judge. {agent_run.criticism}")
 
     async def _passes(self, agent_run: AgentRun) -> bool:
+        passed = False
+        try:
+            passed = await self._run_and_judge(agent_run)
+        finally:
+            if agent_run.attempt and not passed:  # A winner keeps the lock, since the others are cancelled.
+                agent_run.attempt.fail()
+        return passed
+
+    async def _run_and_judge(self, agent_run: AgentRun) -> bool:
         """Run an agent, and judge what it really did. A judge that gives up is not the agent's failure."""
         try:
             await self._action_loop.work(agent_run)

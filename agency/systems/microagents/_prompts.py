@@ -27,7 +27,7 @@ What you have done:
 {{ transcript | join("\\n") }}
 {% endif %}
 
-Choose your next action, and write its input.
+Choose your next action. Give a short thought on what is needed, then the action and its input.
 {% for tool in tools %}
 - {{ tool }}
 {% endfor %}
@@ -39,10 +39,13 @@ whole question.
 {% endif %}
 {% endif %}
 {% if "answer" in actions %}
-- answer: Finish. The input is your answer.
+- answer: Finish. The input is the result itself, as whoever asked will read it.
 {% endif %}""",
     "arguments": ARGUMENTS,
     "repeat": NUDGE,
+    "withheld": """\
+It was not run, since an earlier attempt ran it and got: {{ result }}
+Choose it again only if it must run again, as a test must after a fix.""",
     "choose": """\
 An agent is wanted for this purpose: {{ purpose }}
 Its request will be: {{ request }}

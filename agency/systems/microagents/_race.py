@@ -1,63 +1,51 @@
-"""Keeping the candidates of a race from each doing the same thing to the world."""
+"""Keeping the candidates of a race from each repeating a side effect.
+
+A candidate takes its race's lock before it calls a tool with side effects or answers, and holds it until it
+has been judged. If it passes, the others are cancelled before they have changed anything. If it fails, its
+calls are shown to every agent that works after it.
+"""
 
 import asyncio
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+class Attempt:
+    """One agent's work with one prompt, up to the judge's verdict."""
+
+    def __init__(self, lock: asyncio.Lock) -> None:
+        self.has_failed = False
+        self._lock = lock
+        self._has_lock = False
+
+    async def acquire(self) -> None:
+        if not self._has_lock:
+            self._has_lock = await self._lock.acquire()
+
+    def fail(self) -> None:
+        self.has_failed = True
+        if self._has_lock:
+            self._has_lock = False
+            self._lock.release()
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
-    """A call of a tool that may have changed something. `result` is None if it failed."""
+    """A call of a tool that may have changed something.
+
+    Attributes:
+        key: Equal for calls of one tool with the same arguments.
+        report: The call and its outcome, as a transcript has them.
+        result: None if it failed.
+        attempts: That of the agent that made it, and those of its callers.
+    """
 
     key: str
     report: str
     result: str | None
+    attempts: Sequence[Attempt]
 
-
-@dataclass
-class Race:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    calls: list[Call] = field(default_factory=list)
-
-
-class Attempt:
-    """One candidate with one prompt.
-
-    From its first call with side effects until it fails, no other candidate makes such a call. If it
-    passes, they are cancelled without having made one.
-    """
-
-    def __init__(self, race: Race) -> None:
-        self._race = race
-        self._has_lock = False
-        self._inherited: list[Call] = []
-        self._known = 0
-
-    async def acquire(self) -> list[Call]:
-        """Wait for the right to change things. Return the calls of failed attempts that are news to it."""
-        if not self._has_lock:
-            await self._race.lock.acquire()
-            self._has_lock = True
-        return self.catch_up()
-
-    def catch_up(self) -> list[Call]:
-        news = self._race.calls[self._known :]
-        self._known += len(news)
-        self._inherited += news
-        return news
-
-    def release(self) -> None:
-        if self._has_lock:
-            self._has_lock = False
-            self._race.lock.release()
-
-    def take_result(self, key: str) -> str | None:
-        """Return what a failed attempt got from this very call. Each result stands in for one call."""
-        for call in self._inherited:
-            if call.key == key and call.result is not None:
-                self._inherited.remove(call)
-                return call.result
-        return None
-
-    def record(self, call: Call) -> None:
-        self._race.calls.append(call)
-        self._known += 1
+    @property
+    def is_left_over(self) -> bool:
+        """Whether it was part of work that failed."""
+        return any(attempt.has_failed for attempt in self.attempts)

@@ -13,8 +13,9 @@ from agency._storage.database import file_or_none
 from agency._util.checks import check_count
 from agency._util.text import fix_surrogates, shorten, truncate_to_fit
 from agency._util.threads import in_thread
+from agency.client import DATE_SENTENCE
 from agency.systems._forms import ShortText, one_of, output_model
-from agency.systems._run import Outcome, System, TooDeep, date_sentence
+from agency.systems._run import Outcome, System, TooDeep
 from agency.systems._tool_text import as_arguments
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._examples import Optimization, examples_for, fingerprint
@@ -49,9 +50,9 @@ class ProgramOutcome(Outcome):
 class Interpreter(System):
     """Runs graph programs. Its runs may overlap.
 
-    The answer is the last thing that `Speak` said; if nothing was, one more call writes it. Besides an
-    agent's events, it reports `step`, `decision`, `thought`, `say`, `question`, `reply`, `objective`,
-    `upload` and `inference`.
+    The answer is the last thing that `Speak` said; if nothing was, or the steps ran out, one more call
+    writes it. Besides an agent's events, it reports `step`, `decision`, `thought`, `say`, `question`,
+    `reply`, `objective`, `upload` and `inference`.
 
     Args:
         agent: The agent to fork. Its tools and its `approve` apply.
@@ -267,7 +268,7 @@ class Interpreter(System):
         role = "decider" if node.kind == "decision" else "actor"
         value = await state.run.ask(role, prompt, output, examples=examples)
         where = {"program": program.name, "node": node.id, "fingerprint": fingerprint(program, node)}
-        undated = prompt.replace(f"{date_sentence()}\n", "")  # It may become an example for another day.
+        undated = DATE_SENTENCE.sub("", prompt, count=1)  # It may become an example for another day.
         await state.run.emit("inference", state.run.name, prompt=undated, reply=as_text(value), **where)
         return value
 

@@ -1,5 +1,6 @@
 """A set of programs that can call one another."""
 
+import itertools
 import logging
 import os
 import unicodedata
@@ -23,14 +24,7 @@ class Programs(Mapping[str, Program]):
 
     def __init__(self, programs: Iterable[Program], *, entry: str = "main") -> None:
         self.entry = entry
-        self._programs: dict[str, Program] = {}
-        for program in programs:
-            if not isinstance(program, Program):
-                raise TypeError("Programs takes a list of Program. For files, use Programs.load(path).")
-            if duplicate := self._programs.get(program.name):
-                cause = f"Another program is also named {program.name}: {duplicate.path or duplicate.name}."
-                raise ProgramError(cause, str(program.path or program.name))
-            self._programs[program.name] = program
+        self._programs = _by_name(programs)
         for program in self._programs.values():
             callees(program, self._programs)
 
@@ -50,9 +44,9 @@ class Programs(Mapping[str, Program]):
         if path.is_dir():
             if not (files := _files_under(path)):
                 raise ProgramError(f"There are no .cypher files in {path}.")
+            if strict or (entry is None and "main" not in map(_name, files)):  # Any of them may be needed.
+                return cls(map(Program.load, files), entry=entry or "main")
             entry = entry or "main"
-            if strict or entry not in map(_name, files):
-                return cls(map(Program.load, files), entry=entry)
             return cls(_runnable(files, entry), entry=entry)
         loaded = [Program.load(path)]
         for program in loaded:
@@ -87,15 +81,27 @@ def with_dependencies(program: Program, programs: Mapping[str, Program]) -> list
     return found
 
 
+def _by_name(programs: Iterable[Program]) -> dict[str, Program]:
+    named: dict[str, Program] = {}
+    for program in programs:
+        if not isinstance(program, Program):
+            raise TypeError("Programs takes a list of Program. For files, use Programs.load(path).")
+        if duplicate := named.get(program.name):
+            cause = f"Another program is also named {program.name}: {duplicate.path or duplicate.name}."
+            raise ProgramError(cause, str(program.path or program.name))
+        named[program.name] = program
+    return named
+
+
 def _runnable(files: list[Path], entry: str) -> list[Program]:
     """Return the programs that can run. If the entry is not one, raise the error that keeps it from it."""
     programs: list[Program] = []
     errors: dict[str, ProgramError] = {}
-    for file in files:
+    for name, namesakes in itertools.groupby(sorted(files, key=_name), _name):
         try:
-            programs.append(Program.load(file))
+            programs += _by_name(map(Program.load, namesakes)).values()
         except ProgramError as error:
-            errors[_name(file)] = error
+            errors[name] = error
     while broken := _with_missing_callees(programs, errors):
         errors |= broken
         programs = [program for program in programs if program.name not in broken]
@@ -103,13 +109,13 @@ def _runnable(files: list[Path], entry: str) -> list[Program]:
         raise errors[entry]
     for name, failure in errors.items():
         logger.warning("%s The program %s is left out.", failure, name)
-    return programs
+    return sorted(programs, key=lambda program: program.path or Path())
 
 
 def _with_missing_callees(
     programs: list[Program], errors: Mapping[str, ProgramError]
 ) -> dict[str, ProgramError]:
-    by_name = {program.name: program for program in programs}
+    by_name = _by_name(programs)
     broken = {}
     for program in programs:
         try:

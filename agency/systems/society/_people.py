@@ -98,9 +98,10 @@ class Job:
         """Those who are not waiting for this very answer. To talk to one who is would never end."""
         return {friend.name: friend for friend in self.person.friends if friend not in self.waiting}
 
-    def is_outdated(self, key: str) -> bool:
-        """Whether an action's result fell short, and other work has been done since, as with a fixed test."""
-        return self.fell_short and self.finished[-1][0] != key
+    def is_outdated(self, key: str, earlier: set[str]) -> bool:
+        """Whether later work may have changed what an action gives, as a fix does for a test."""
+        latest, _ = self.finished[-1]
+        return latest != key and (self.fell_short or latest not in earlier)
 
     def account(self, chars: int) -> str:
         """Return what was done, for somebody who gets no answer."""

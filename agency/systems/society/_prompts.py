@@ -37,10 +37,11 @@ What went wrong:
 """
 
 PROMPTS = {
-    "leader": "You lead a team, and bring in specialists when the work calls for them.",
+    "leader": "You lead a team. You do simple work yourself, and bring in specialists for the rest.",
     "plan": _SITUATION
     + """\
-Plan the steps to take before you reply, up to {{ most }}. Plan none if you can reply now. The actions are:
+Plan the steps to take before you reply, up to {{ most }}. Plan none if you can reply now.
+Give each step's goal in a sentence, and then its action. The actions are:
 {% if "use" in actions %}
 use: run one of your tools. Do so for any calculation, and to read or write a file.
 {% endif %}
@@ -88,8 +89,8 @@ Must it run again, as a test must after a fix? Give your opinion. Approve it onl
 it twice does no harm.""",
     "check": _SITUATION
     + """\
-Look at the results of what was done. Do they show that you can answer {{ sender }} now, or does one show a \
-failure that needs more work? Give your opinion, and approve if you can answer.""",
+Look at the results of what was done. Do they show that you can answer {{ sender }} now, or is something \
+not yet done, or failing? Give your opinion, and approve if you can answer.""",
     "reply": _SITUATION + "Write your reply to {{ sender }}. Claim nothing that was not done.",
     "last": _SITUATION
     + """\

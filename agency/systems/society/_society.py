@@ -128,7 +128,7 @@ class Society(System):
         if not (actions := self._actions.possible(job)):
             return []
         job.run.step()
-        plan = output_model(steps=up_to(_LONGEST_PLAN, output_model(action=one_of(actions), goal=ShortText)))
+        plan = output_model(steps=up_to(_LONGEST_PLAN, output_model(goal=ShortText, action=one_of(actions))))
         steps = (await self._ask(job, "planner", "plan", plan, actions=actions, most=_LONGEST_PLAN)).steps
         lines = [f"{step.action}: {step.goal}" for step in steps] + [f"reply to {job.sender}"]
         text = "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
@@ -148,27 +148,21 @@ class Society(System):
         job.run.step()
         wanted = self._actions.form(job, action)
         fields = (await self._ask(job, "executor", "execute", wanted, action=action, goal=goal)).model_dump()
-        if action == "use" and needs_fields(
-            tool := job.person.tools[fields["tool"]], unfenced(fields["input"])
-        ):
-            task = f"{job.message}\n{goal}"  # Before the review, which must see what would run.
-            fields["input"] = await arguments_for(
-                job.run,
-                self.prompts.render,
-                tool,
-                unfenced(fields["input"]),
-                task=task,
-                owner=job.person.name,
-            )
-        details = json.dumps(fields, ensure_ascii=False)
-        about = {"action": action, "goal": goal, "details": details}
-        if (key := self._actions.key(job, action, fields)) not in earlier:
-            if not (verdict := await self._judge(job, "reviewer", "review", **about)).approved:
+        if action == "use":  # Before the review, which must see what would run.
+            fields["input"] = await self._tool_input(job, goal, fields["tool"], fields["input"])
+        about = {"action": action, "goal": goal, "details": json.dumps(fields, ensure_ascii=False)}
+        key = self._actions.key(job, action, fields)
+        if key in earlier:
+            is_outdated = job.is_outdated(key, earlier)
+            if not is_outdated or not (await self._judge(job, "reviewer", "rerun", **about)).approved:
+                nudge = self.prompts.render("repeat")
+                job.setbacks.append(f"You tried to repeat {action} {about['details']}. {nudge}")
+                await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
+                return
+        else:
+            verdict = await self._judge(job, "reviewer", "review", **about)
+            if not verdict.approved:
                 raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{as_lines(fields)}")
-        elif not (job.is_outdated(key) and (await self._judge(job, "reviewer", "rerun", **about)).approved):
-            job.setbacks.append(f"You tried to repeat {action} {details}. {self.prompts.render('repeat')}")
-            await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
-            return
         if action == "invite":
             report = await self._actions.invite(job, **fields)
         elif action == "talk":
@@ -178,6 +172,22 @@ class Society(System):
         else:
             report = await self._actions.use(job, **fields)
         job.finished.append((key, report))
+
+    async def _tool_input(self, job: Job, goal: str, name: str, given: str) -> str:
+        tool = job.person.tools[name]
+        if not needs_fields(tool, unfenced(given)):
+            return given
+        results = job.situation(self._context_chars)["finished"]
+        task = f"{job.message}\n{goal}"
+        return await arguments_for(
+            job.run,
+            self.prompts.render,
+            tool,
+            unfenced(given),
+            task=task,
+            results=results,
+            owner=job.person.name,
+        )
 
     async def _talk(self, job: Job, to: str, message: str) -> str:
         friend = job.free_friends[to]
@@ -190,7 +200,9 @@ class Society(System):
             raise Setback(f"{error}\n{theirs.account(self._context_chars // 8)}".rstrip()) from error
         except StepLimitError:  # For the leader's last reply.
             if account := theirs.account(self._context_chars // 4):
-                job.finished.append(("", f"You told {to}: {message}\n{to} ran out of steps. {account}"))
+                job.finished.append(
+                    ("unfinished", f"You told {to}: {message}\n{to} ran out of steps. {account}")
+                )
             raise
         del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
