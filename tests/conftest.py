@@ -131,3 +131,13 @@ def llama_url(request):
     command += ["--offline", "--no-webui", "-a", "smol", "--temp", 0]
     with running(command, port, health="/health"):
         yield f"http://127.0.0.1:{port}/v1"
+
+
+@pytest.fixture
+def web(server, tmp_path):
+    """`agency web` on the fake server, once a test has started it."""
+    from support.web import Web
+
+    command = Web(tmp_path, server.url)
+    yield command
+    command.kill()

@@ -99,7 +99,7 @@ COMMAND_SCRIPTS = {
 
 @pytest.mark.parametrize("words", COMMANDS, ids=lambda words: " ".join(words[:2]))
 def test_the_commands_on_a_page_run(words, tmp_path):
-    if words[0] == "web":  # It never ends. test_web.py runs it.
+    if words[0] == "web":  # It never ends. cli/test_web.py runs it.
         assert make_parser().parse_args(words).model
         return
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -16,7 +16,7 @@ from agency.cli._options import (
 )
 from agency.cli._script import show
 from agency.cli._systems import limits, make_microagents
-from agency.cli._tools import add_code_arguments, open_tools
+from agency.cli._tools import add_code_arguments, code_options, open_tools
 from agency.cli._view import TerminalView
 from agency.providers import connect_embedder
 from agency.systems import Microagent
@@ -70,7 +70,7 @@ async def run(arguments: argparse.Namespace) -> int:
             embedder=embedder,
             on_event=view,
             **limits(arguments),
-            **opened.code_options(),
+            **code_options(opened.tools),
         )
         return await converse(
             microagents.run, " ".join(arguments.request), "request> ", view, explain=arguments.explain

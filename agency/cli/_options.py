@@ -44,6 +44,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--memory", type=int, metavar="TOKENS", help="keep each request within this size")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="the limit on one call (default: 600)"
+    )
     parser.add_argument("--explain", action="store_true", help="print a table of the calls, tools and costs")
 
 
@@ -125,7 +128,8 @@ def make_agent(
 ) -> Agent:
     """Return the agent that the flags describe. `connection` is more arguments for its provider."""
     options["memory"] = make_memory(arguments, has_tools=bool(options.get("tools")))
-    provider = open_provider(arguments, connection)
+    limit = {} if arguments.timeout is None else {"timeout": arguments.timeout}
+    provider = open_provider(arguments, {**(connection or {}), **limit})
     client: Client = provider if arguments.budget is None else Budget(provider, usd=arguments.budget)
     client = Retrying(client, attempts=3, deadline=120)
     if arguments.cache:

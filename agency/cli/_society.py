@@ -5,7 +5,7 @@ import argparse
 from agency.cli._converse import converse
 from agency.cli._options import add_database_argument, add_system_arguments, default_database, make_agent
 from agency.cli._systems import limits, make_society
-from agency.cli._tools import add_code_arguments, open_tools
+from agency.cli._tools import add_code_arguments, code_options, open_tools
 from agency.cli._view import TerminalView
 
 
@@ -26,7 +26,7 @@ async def run(arguments: argparse.Namespace) -> int:
             max_people=arguments.max_people,
             on_event=view,
             **limits(arguments),
-            **opened.code_options(),
+            **code_options(opened.tools),
         )
         return await converse(
             society.run, " ".join(arguments.message), "you> ", view, explain=arguments.explain

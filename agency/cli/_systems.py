@@ -12,6 +12,7 @@ from agency import Agent, Tool
 from agency._util.fields import without_unset
 from agency.cli._options import check_counts, default_database, is_local, microagents_database
 from agency.systems import Interpreter, Microagents, Programs, ReAct, Society, TaskLoop
+from agency.systems.programs._tools import BUILT_IN, simplified
 from agency.vectors import Embedder
 
 _Path = str | os.PathLike[str] | None
@@ -40,6 +41,12 @@ def make_interpreter(agent: Agent, programs: Programs, *, path: _Path = None, **
     return Interpreter(
         agent, programs, path=path or default_database("programs"), **_sized_for(agent) | options
     )
+
+
+def runs_code(programs: Programs) -> bool:
+    """Whether a run could come to a `CodeInterpreter`, perhaps in a program that a model wrote."""
+    tools = [simplified(node.tool) for program in programs.values() for node in program.nodes]
+    return any(BUILT_IN.get(tool) in ("run_code", "call_program") for tool in tools)
 
 
 def make_society(agent: Agent, **options: Any) -> Society:

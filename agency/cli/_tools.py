@@ -6,6 +6,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from agency.cli._view import TerminalView
 from agency.tools import Bash, Browser, Fetch, Files, Human, Python, Sandbox, mcp_tools
 
 DEFAULT_WORKSPACE = "workspace"
+TOOL_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
 
-_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
+_Folder = str | Path | None
 
 
 def add_tool_arguments(parser: argparse.ArgumentParser, default: str, *, adds_files: bool = False) -> None:
@@ -26,7 +28,7 @@ def add_tool_arguments(parser: argparse.ArgumentParser, default: str, *, adds_fi
     shown = default or "none"
     if adds_files:
         shown += "; with --workspace, files too"
-    parser.add_argument("--tools", metavar="A,B", help=f"any of {','.join(_NAMES)} (default: {shown})")
+    parser.add_argument("--tools", metavar="A,B", help=f"any of {','.join(TOOL_NAMES)} (default: {shown})")
     parser.add_argument(
         "--workspace", metavar="FOLDER", help=f"the folder that tools work in (default: {DEFAULT_WORKSPACE})"
     )
@@ -60,10 +62,11 @@ class Tools:
     tools: list[Tool]
     approve: Callable[[ToolCall], Awaitable[bool | Decline]]
 
-    def code_options(self) -> dict[str, Any]:
-        """Return the arguments of a system whose agents write code."""
-        named = {tool.name: tool for tool in self.tools if isinstance(tool, Python | Sandbox | Fetch)}
-        return {"code_tool": named.get("python") or named["sandbox"], "fetch": named.get("fetch")}
+
+def code_options(tools: Sequence[Tool]) -> dict[str, Any]:
+    """Return the arguments of a system whose agents write code."""
+    named = {tool.name: tool for tool in tools if isinstance(tool, Python | Sandbox | Fetch)}
+    return {"code_tool": named.get("python") or named["sandbox"], "fetch": named.get("fetch")}
 
 
 @asynccontextmanager
@@ -76,36 +79,55 @@ async def open_tools(
         writes_code: The command has the flags of `add_code_arguments`, and always gets a tool for code.
         has_files: The command works in the workspace whatever its tools are.
     """
-    names = _code_tool_names(arguments) if writes_code else _tool_names(arguments)
+    names = _code_tool_names(arguments) if writes_code else tool_names(arguments)
     # Code sees no folder that the user has not asked for: one named "workspace" may hold all of their work.
     shared = arguments.workspace or (DEFAULT_WORKSPACE if has_files or "files" in names else None)
+    taken = [*TOOL_NAMES, "delegate", "answer"] if writes_code else names
+    async with (
+        open_built_in_tools(
+            names, workspace=shared, cwd=arguments.workspace, ask=asker(view), code_fetches=writes_code
+        ) as tools,
+        open_mcp_tools(arguments.mcp, taken) as served,
+    ):
+        yield Tools([*tools, *served], approver(arguments, view, [tool.name for tool in served]))
+
+
+@asynccontextmanager
+async def open_built_in_tools(
+    names: Sequence[str],
+    *,
+    workspace: _Folder,
+    cwd: _Folder,
+    ask: Callable[[str], Awaitable[str]],
+    code_fetches: bool,
+) -> AsyncIterator[list[Tool]]:
+    """Give these tools for a block. `cwd` is for `python` and `bash`, and `workspace` for the others."""
     fetch = Fetch()
     makers: dict[str, Callable[[], Tool]] = {
-        "sandbox": lambda: make_sandbox(shared, [fetch] if writes_code and "fetch" in names else []),
-        "python": lambda: Python(workspace=arguments.workspace),
-        "bash": lambda: Bash(cwd=_made(arguments.workspace)),
+        "sandbox": lambda: _sandbox(workspace, [fetch] if code_fetches and "fetch" in names else []),
+        "python": lambda: Python(workspace=cwd),
+        "bash": lambda: Bash(cwd=_made(cwd)),
         "fetch": lambda: fetch,
         "browser": Browser,
-        "files": lambda: Files(shared or DEFAULT_WORKSPACE),
-        "human": lambda: Human(asker(view)),
+        "files": lambda: Files(workspace or DEFAULT_WORKSPACE),
+        "human": lambda: Human(ask),
     }
     async with AsyncExitStack() as stack:
         tools = [makers[name]() for name in names]
         for tool in tools:
             if isinstance(tool, Python | Browser):
                 stack.push_async_callback(tool.aclose)
-        taken = [*_NAMES, "delegate", "answer"] if writes_code else names
-        served = await stack.enter_async_context(_open_mcp_tools(arguments.mcp, taken))
-        yield Tools([*tools, *served], approver(arguments, view, [tool.name for tool in served]))
+        yield tools
 
 
-def make_sandbox(workspace: str | None, functions: Sequence[Tool]) -> Tool:
+def _sandbox(workspace: _Folder, functions: Sequence[Tool]) -> Tool:
     """Return real Python under bubblewrap where that works, and else a `Sandbox`."""
     if can_isolate():
         return replace(Python(workspace=workspace, isolated=True, functions=functions), name="sandbox")
     return Sandbox(workspace=workspace, functions=functions)
 
 
+@cache
 def can_isolate() -> bool:
     try:
         Python(isolated=True)
@@ -116,7 +138,7 @@ def can_isolate() -> bool:
     return True
 
 
-def _made(folder: str | None) -> Path | None:
+def _made(folder: _Folder) -> Path | None:
     if folder is None:
         return None
     path = Path(folder).expanduser()
@@ -124,20 +146,20 @@ def _made(folder: str | None) -> Path | None:
     return path
 
 
-def _tool_names(arguments: argparse.Namespace) -> list[str]:
+def tool_names(arguments: argparse.Namespace) -> list[str]:
     text = arguments.tools
     if text is None:
         adds_files = arguments.adds_files and arguments.workspace
         text = f"{arguments.default_tools},files" if adds_files else arguments.default_tools
     names = list(dict.fromkeys(text.replace(",", " ").lower().split()))
     for name in names:
-        if name not in _NAMES:
-            raise ValueError(f"There is no tool {name!r}. Choose from {', '.join(_NAMES)}.")
+        if name not in TOOL_NAMES:
+            raise ValueError(f"There is no tool {name!r}. Choose from {', '.join(TOOL_NAMES)}.")
     return names
 
 
 def _code_tool_names(arguments: argparse.Namespace) -> list[str]:
-    names = _tool_names(arguments)
+    names = tool_names(arguments)
     if arguments.allow_web:
         names.append("fetch")
     code = "python" if arguments.real_machine or "python" in names else "sandbox"
@@ -145,7 +167,7 @@ def _code_tool_names(arguments: argparse.Namespace) -> list[str]:
 
 
 @asynccontextmanager
-async def _open_mcp_tools(servers: list[str], taken: Collection[str]) -> AsyncIterator[list[Tool]]:
+async def open_mcp_tools(servers: list[str], taken: Collection[str]) -> AsyncIterator[list[Tool]]:
     """Give the tools of these servers for a block. One whose name is taken gets its server's number."""
     async with AsyncExitStack() as stack:
         tools: dict[str, Tool] = {}

@@ -63,22 +63,26 @@ class TerminalView:
         depth = self._depths.setdefault(event.agent, self._depths.get(event.parent, -1) + 1)
         if event.kind in _SILENT or (event.kind == "queue" and not event.text):
             return
-        label, text = event.kind.replace("_", " "), event.text
-        if event.kind == "tool_start":
-            label, text = "action", _readable_call(event.text, event.data["arguments"])
-        elif event.kind == "tool_end":
-            label = "error" if event.data["is_error"] else "result"
-            text = _readable(text.removeprefix("Error: "))
-        elif event.kind == "decision" and event.data["reason"]:
-            text = f"{text} ({event.data['reason']})"
-        elif event.kind == "stop":
-            text = f"{event.data['stop']} {text}"
+        label, text = describe_event(event)
         indent = "  " * min(depth, 8)
         lines = _lines(text)
         body = f"\n{indent}    ".join(["", *lines] if event.kind in ("plan", "queue") else lines)
         name = (f"{indent}{printable(event.agent)} ", "bold")
         line = Text.assemble(name, (f"{label}: " if body else label, _STYLES.get(label, "blue")), body)
         self._console.print(line, soft_wrap=True)
+
+
+def describe_event(event: Event) -> tuple[str, str]:
+    """Return an event's label and its text, for a person."""
+    if event.kind == "tool_start":
+        return "action", _readable_call(event.text, event.data["arguments"])
+    if event.kind == "tool_end":
+        return "error" if event.data["is_error"] else "result", _readable(event.text.removeprefix("Error: "))
+    if event.kind == "decision" and event.data["reason"]:
+        return "decision", f"{event.text} ({event.data['reason']})"
+    if event.kind == "stop":
+        return "stop", f"{event.data['stop']} {event.text}"
+    return event.kind.replace("_", " "), event.text
 
 
 def _lines(text: str) -> list[str]:

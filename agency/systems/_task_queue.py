@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -45,10 +46,13 @@ def open_database(path: str | os.PathLike[str] | None) -> Database:
     return Database(path, "tasks", 1, _SCHEMA)
 
 
-async def latest_results(path: str | os.PathLike[str], count: int) -> list[str]:
-    """Return the newest tasks of any objective, each with its result."""
-    query = "SELECT text, result FROM tasks WHERE result IS NOT NULL ORDER BY rowid DESC LIMIT ?"
-    return [f"{text}\n{result}" for text, result in await open_database(path).execute(query, count)]
+async def latest_objectives(path: str | os.PathLike[str], count: int) -> list[dict[str, Any]]:
+    """Return the newest: each `objective`, its `answer`, its number of `tasks` and how many are `done`."""
+    query = """
+    SELECT objectives.objective, answer, count(*) AS tasks, sum(status = 'done') AS done
+    FROM objectives JOIN tasks ON tasks.objective = key GROUP BY key ORDER BY max(tasks.rowid) DESC LIMIT ?
+    """
+    return [dict(row) for row in await open_database(path).execute(query, count)]
 
 
 class TaskQueue:
@@ -77,7 +81,7 @@ class TaskQueue:
                     await self._database.write(start)
                     yield
                 finally:
-                    await self._database.write(lambda database: self._release(database, self._worker))
+                    await self.release()
         finally:
             if lock is not None:
                 lock.unlink(missing_ok=True)
@@ -107,6 +111,10 @@ class TaskQueue:
             return task
 
         return await self._database.write(take)
+
+    async def release(self) -> None:
+        """Give back the task in hand."""
+        await self._database.write(lambda database: self._release(database, self._worker))
 
     async def keep_result(self, task: Task, result: str) -> None:
         statement = "UPDATE tasks SET result = ? WHERE objective = ? AND id = ?"

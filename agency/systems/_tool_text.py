@@ -4,11 +4,13 @@ import json
 import re
 import textwrap
 from contextlib import suppress
+from typing import Any
 
 from agency import ToolSpec
 from agency._util.loose_json import parse_loosely
 from agency._util.schema_checker import SchemaChecker
 
+_PLAIN_TYPES = ("string", "integer", "number", "boolean", "null")
 FENCED = re.compile(r"\s*```(?:[\w+-]*[ \t]*\n)?(.*?)\n?[ \t]*```(?:\s*|[ \t]*\n.*)", re.DOTALL)
 
 
@@ -37,7 +39,30 @@ def describe_input(tool: ToolSpec) -> str:
         return "nothing"
     if len(properties) == 1 and (name := sole_parameter(tool)) and properties[name].get("type") == "string":
         return f"the {name}, as plain text"
+    if all(map(_is_plain, properties.values())):  # A small model would copy from a schema's JSON.
+        required = tool.schema.get("required", ())
+        fields = [_describe_field(name, field, name in required) for name, field in properties.items()]
+        return f"a JSON object with the fields {'; '.join(fields)}"
     return f"a JSON object that fits {json.dumps(tool.schema, ensure_ascii=False, separators=(',', ':'))}"
+
+
+def _is_plain(field: object) -> bool:
+    """Whether words can say all that a field's schema does: it is one value, perhaps null, with no bounds."""
+    if not isinstance(field, dict) or not field.keys() <= {"type", "anyOf", "enum", "default", "description"}:
+        return False
+    options = field.get("anyOf", [{"type": field.get("type")}])
+    return all(option in [{"type": name} for name in _PLAIN_TYPES] for option in options)
+
+
+def _describe_field(name: str, field: dict[str, Any], is_required: bool) -> str:
+    values = [json.dumps(value, ensure_ascii=False) for value in field.get("enum", ())]
+    types = [option["type"] for option in field.get("anyOf", [field])]
+    notes = [" or ".join(values or types)]
+    if not is_required:
+        default = field.get("default")
+        notes.append("optional" if default is None else f"default {json.dumps(default, ensure_ascii=False)}")
+    about = field.get("description", "").strip().removesuffix(".")
+    return f"{name} ({', '.join(notes)})" + (f": {about}" if about else "")
 
 
 def describe(tool: ToolSpec) -> str:

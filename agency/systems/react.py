@@ -100,7 +100,7 @@ class ReAct(System):
             {"name": tool.name, "description": tool.description, "input": describe_input(tool)}
             for tool in as_tools(self.agent.config.tools)
         ]
-        self._history: Sequence[Message] = [*self.agent.messages, self._rules()]
+        self.history: Sequence[Message] = [*self.agent.messages, self._rules()]
         self._paused: tuple[Run, Agent, _Steps] | None = None
 
     async def run(self, question: str) -> Outcome:
@@ -108,7 +108,7 @@ class ReAct(System):
         run = self._start(question)
         steps = _Steps(run, self.agent.name, self.prompts.render, structured=self._structured)
         conversation = self.agent.config.conversation
-        history = [self._rules() if message.origin == _ORIGIN else message for message in self._history]
+        history = [self._rules() if message.origin == _ORIGIN else message for message in self.history]
         agent = run.fork(self.agent.name, client=steps, messages=history, conversation=conversation)
         with self._one_at_a_time():
             return await self._go_on(run, agent, steps, question)
@@ -135,7 +135,7 @@ class ReAct(System):
             self._paused = (run, agent, steps)
             raise
         finally:
-            self._history = agent.messages
+            self.history = agent.messages
 
     async def _work(self, run: Run, agent: Agent, steps: "_Steps", question: str | None) -> str:
         if question is not None:

@@ -111,6 +111,7 @@ class TaskLoop(System):
                 await self._review(run, queue, task, run.answer)
         except (StepLimitError, GaveUp):
             await run.conclude(self._write_answer(run, queue, met=False))
+            await self._show_queue(run, queue)
             raise
         await self._show_queue(run, queue)
         return answer
@@ -122,7 +123,11 @@ class TaskLoop(System):
         if (task := await queue.take()) is None:
             await asyncio.sleep(_POLL_SECONDS)
             return None
-        run.step()
+        try:
+            run.step()
+        except StepLimitError:
+            await queue.release()
+            raise
         await self._show_queue(run, queue)
         await run.emit("task", run.name, f"{task.id}. {task.text}", id=task.id)
         return task

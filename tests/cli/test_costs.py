@@ -1,12 +1,9 @@
 import pytest
 
 from agency import Usage
-from agency.cli._main import make_parser
-from agency.cli._web.conversation import Conversation
-from agency.cli._web.systems import Systems
 from agency.testing import Fault
 
-from support.helpers import run_python, said, until
+from support.helpers import run_python, said
 from support.systems import action, chain, filled
 
 SCRIPTS = {
@@ -61,14 +58,3 @@ def test_a_run_that_fails_is_explained_too(server, run, command):
     assert (result.returncode, result.stdout) == (1, "")
     assert "failed: RequestError" in result.stderr
     assert result.stderr.splitlines()[-1].startswith("error: ")
-
-
-async def test_the_page_adds_up_the_dollars_of_a_conversation(server, capsys):
-    server.add(*[said("Hello", usage=Usage(1000, 100))] * 2)
-    flags = ["--model", "anthropic:claude-sonnet-4-6", "--base-url", server.url, "--explain"]
-    conversation = Conversation("Agent", Systems(make_parser().parse_args(["web", *flags])))
-    for _ in range(2):
-        conversation.send("Hi")
-        await until(lambda: not conversation.running)
-    assert conversation.spent == "2000 in, 200 out, $0.009000"
-    assert capsys.readouterr().err.count("$0.004500") == 4  # A call and the total, in each of two tables.

@@ -1,9 +1,7 @@
 """The web page, driven in a real browser."""
 
 import asyncio
-import sys
-import urllib.error
-import urllib.request
+import threading
 
 import psutil
 import pytest
@@ -12,40 +10,15 @@ from playwright.async_api import expect
 from agency.testing import Fault
 
 from support.browser import browser
-from support.helpers import free_port, until
-from support.servers import running
+from support.helpers import calling, said, until
+from support.site import site
 from support.systems import filled
+from support.web import opened, send
 
 pytestmark = pytest.mark.integration
 expect.set_options(timeout=30_000)
 
 YES = filled(opinion="Fine.", approved=True)
-HOSTILE = "<img src=x onerror=alert(1)> **bold** ![a](http://127.0.0.1:9/a) ${6*7} {{value}} `x` $x$"
-
-
-@pytest.fixture
-def web(server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    port = free_port()
-    command = [sys.executable, "-m", "agency", "web", "--port", port]
-    with running([*command, "--model", "openai:m", "--base-url", server.url], port, health="/") as process:
-        [listening] = [c for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
-        assert listening.laddr.ip == "127.0.0.1"
-        yield f"http://127.0.0.1:{port}"
-
-
-async def opened(context, url):
-    page = await context.new_page()
-    await page.goto(url)
-    await expect(page.locator("#chat")).to_contain_text("send a message")
-    return page
-
-
-async def send(page, text, to=None):
-    if to:
-        await page.get_by_label(to, exact=True).check()
-    await page.get_by_label("Message").fill(text)
-    await page.get_by_role("button", name="Send").click()
 
 
 def open_calls(server):
@@ -55,95 +28,262 @@ def open_calls(server):
     ]
 
 
-async def test_a_message_changes_the_tree_and_cancel_stops_the_work(web, server):
+def held(reply):
+    """Return a step that answers only once the event beside it is set."""
+    release = threading.Event()
+
+    async def step(_):
+        while not release.is_set():
+            await asyncio.sleep(0.02)
+        return reply
+
+    return step, release
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def test_a_conversation_outlasts_a_reload_and_a_killed_server_and_can_be_deleted(web, server):
+    server.add("Hello, Ada.", ["The story so", Fault.stall()], "Ada.")
+    await web.start().ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await send(page, "I am Ada.")
+        await expect(page.locator(".record")).to_have_count(1)
+        await send(page, "Tell a story.")
+        await page.get_by_label("Message").fill("Who am I?")
+        await page.reload()
+        await expect(page.locator(".agent")).to_have_text(["Hello, Ada.", "The story so"])
+        await expect(page.locator("#status")).to_contain_text("Waiting for the model: 2 s")
+
+        web.kill()
+        await expect(page.locator("#offline")).to_be_visible()
+        await web.restart()
+        await expect(page.locator(".mark")).to_have_text("Unfinished: interrupted")
+        await expect(page.locator(".agent")).to_have_text(["Hello, Ada.", "The story so"])
+        await expect(page.locator("#tree")).to_have_text("agent interrupted")
+        await page.get_by_label("Message").press("Enter")  # The draft is still there.
+        await expect(page.locator(".agent").last).to_have_text("Ada.")
+        sent = [message["content"] for message in server.requests[-1].body["messages"]]
+        assert sent == ["I am Ada.", "Hello, Ada.", "Who am I?"]
+
+        other = await opened(context, web.url)
+        await other.get_by_role("link", name="I am Ada.").click()
+        await expect(other.locator(".you")).to_have_count(3)
+        assert other.url == page.url
+        other.on("dialog", lambda dialog: dialog.accept())
+        await button(other, "Delete").click()
+        await expect(page.locator("#problem")).to_contain_text("no such conversation")
+        await web.restart()
+        assert await web.state(page.url[-16:]) is None
+
+
+async def test_the_page_catches_up_after_a_dropped_connection(web, server):
+    step, release = held("Written while you were away.")
+    server.add(step, "Second.")
+    await web.start().ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await send(page, "Write.")
+        await page.evaluate("window.isSamePage = true")
+        await context.set_offline(True)
+        await expect(page.locator("#offline")).to_be_visible()
+        release.set()
+        await web.chat(page.url[-16:])
+        await page.get_by_label("Message").fill("And then?")
+        await button(page, "Send").click()
+        await expect(page.locator("#problem")).to_contain_text("did not reach the server")
+
+        await context.set_offline(False)
+        await expect(page.locator(".agent")).to_have_text("Written while you were away.")
+        await expect(page.locator("#offline")).to_be_hidden()
+        await button(page, "Send").click()
+        await expect(page.locator(".you")).to_have_text(["Write.", "And then?"])
+        await expect(page.locator(".agent").last).to_have_text("Second.")
+        assert await page.evaluate("window.isSamePage")
+
+
+async def test_ten_tabs_run_at_once_and_a_run_outlasts_its_tab(web, server):
+    wait, release = held(None)
+
+    async def echo(request):
+        await wait(request)
+        return f"Re: {request.body['messages'][-1]['content']}"
+
+    server.add(*[echo] * 10)
+    await web.start().ready()
+    async with browser() as context:
+        pages = [await opened(context, web.url) for _ in range(10)]
+        for number, page in enumerate(pages):
+            await send(page, f"Tab {number}")
+        await expect(pages[0].locator("#sidebar .busy")).to_have_count(10)
+        closed = pages[-1].url
+        await pages.pop().close()
+        release.set()
+        pages.append(await opened(context, closed))
+        for number, page in enumerate(pages):
+            await expect(page.locator(".agent")).to_have_text(f"Re: Tab {number}")
+
+
+async def test_a_tool_is_approved_in_another_tab_or_declined_with_a_reason(web, server):
+    server.add(
+        calling("bash", command="echo one > a.txt #\u202e"),
+        calling("bash", "c2", command="rm a.txt"),
+        "Kept.",
+    )
+    await web.start("--tools", "bash").ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await send(page, "Make a file.")
+        await expect(page.locator(".approval pre")).to_have_text("bash echo one > a.txt #\\u202e")
+        await expect(page.locator("#sidebar .busy")).to_have_text("needs you")
+        assert not list(web.folder.rglob("a.txt"))
+        await button(await opened(context, page.url), "Approve").click()
+        await expect(page.locator(".approval")).to_have_count(2)
+        await page.get_by_label("Why not").fill("I need it.")
+        await button(page, "Decline").click()
+        await expect(page.locator(".agent")).to_have_text("Kept.")
+        await expect(page.locator(".approval .mark")).to_have_text(["approved", "declined: I need it."])
+        assert "I need it." in server.requests[-1].body["messages"][-1]["content"]
+
+        await page.get_by_role("tab", name="Files").click()
+        async with page.expect_download() as download:
+            await page.get_by_role("link", name="a.txt").click()
+        assert (await (await download.value).path()).read_text() == "one\n"
+
+
+async def test_a_run_is_seen_and_stopped_from_elsewhere_and_a_click_opens_an_agent(web, server):
     plan = filled(steps=[{"action": "invite", "goal": "x"}, {"action": "talk", "goal": "y"}])
     server.add(plan, YES, filled(name="Ann", persona="A poet.", tools=[]), YES)
     server.add(filled(to="Ann", message="Write."), YES, Fault.stall())
+    await web.start().ready()
+    [listening] = [c for c in psutil.Process(web.process.pid).net_connections() if c.status == "LISTEN"]
+    assert listening.laddr.ip == "127.0.0.1"
     async with browser() as context:
-        page = await opened(context, web)
-        await expect(page.locator("#tree")).to_contain_text("Agents appear here")
+        page = await opened(context, web.url)
         await send(page, "Write a poem.", to="Society")
         await expect(page.locator("#tree")).to_contain_text("Ann working planner thinking")
         await expect(page.locator("#tree")).to_contain_text("Leader waiting")
-        await expect(page.locator("#tokens")).to_have_text("Tokens spent: 60 in, 30 out")
-        await page.get_by_label("Show the prompt").click()
-        await page.get_by_role("option", name="Ann", exact=True).click()
+        await page.locator("#tree").get_by_text("Ann", exact=True).click()
         await expect(page.locator("#details")).to_contain_text(
             "PromptA poet. Transcript joinedA poet.heardWrite."
         )
-
         await until(lambda: len(server.requests) == 7)
         assert open_calls(server)
-        await page.get_by_role("button", name="Cancel").click()
-        await expect(page.locator("#tree")).to_contain_text("Ann cancelled planner cancelled")
+
+        await page.get_by_role("link", name="New conversation").click()
+        await expect(page.locator("#sidebar")).to_contain_text("Society running Stop 60 tokens in, 30 out")
+        await button(page, "Stop").click()
         await until(lambda: not open_calls(server))
-
-        server.add(filled(steps=[]), YES, "Still here.")
-        await send(page, "Hello?")
-        await expect(page.locator("#chat .agent")).to_have_text("Still here.")
+        await page.get_by_role("link", name="Write a poem.").click()
+        await expect(page.locator("#tree")).to_contain_text("Ann cancelled planner cancelled")
         await page.get_by_role("tab", name="Stored").click()
-        await expect(page.locator("#stored")).to_contain_text("You invited Ann.")
-        await expect(page.locator("#stored")).to_contain_text("Calculate with numbers")
-    assert len(server.requests) == 10
+        await expect(page.locator("#panel")).to_contain_text("You invited Ann.")
 
 
-async def test_tabs_are_apart_model_text_stays_text_and_closing_a_tab_cancels(web, server):
-    server.add(HOSTILE, Fault.status(401, "Bad key."), "Second.", Fault.stall())
+async def test_an_agent_is_steered_and_a_cancelled_reply_stays(web, server):
+    step, release = held("In English.")
+    server.add(step, ["En fran", Fault.stall()], "çais.")
+    await web.start().ready()
     async with browser() as context:
-        first, second = await opened(context, web), await opened(context, web)
-        await send(first, "My secret.")
-        await expect(first.locator("#chat .agent")).to_have_text(HOSTILE)
-        assert await first.locator("#chat img, #chat strong, #chat code").count() == 0
-        await send(second, "Fails.")
-        await expect(second.locator("#chat")).to_contain_text("Bad key.")
-        await send(second, "Hello.")
-        await expect(second.locator("#chat .agent")).to_have_text("Second.")
-        assert [m["content"] for m in server.requests[-1].body["messages"]] == ["Hello."]
-        await expect(first.locator("#chat .you")).to_have_text("My secret.")
-
-        await second.close()
-        await send(first, "Wait.")
-        await until(lambda: len(server.requests) == 4)
-        await first.close()
-        async with asyncio.timeout(60):
-            while open_calls(server):
-                await asyncio.sleep(0.1)
-
-    with pytest.raises(urllib.error.HTTPError, match="400") as refused:
-        urllib.request.urlopen(urllib.request.Request(web, headers={"Host": "elsewhere.example"}))
-    refused.value.close()
+        page = await opened(context, web.url)
+        await send(page, "Greet me.")
+        await until(lambda: server.requests)
+        await send(page, "In French, please.")
+        release.set()
+        await expect(page.locator(".agent")).to_have_text(["In English.", "En fran"])
+        await button(page, "Cancel").click()
+        await expect(page.locator(".mark")).to_have_text("Unfinished: cancelled")
+        await send(page, "Go on.")
+        await expect(page.locator(".agent")).to_have_text(["In English.", "En fran", "çais."])
+    sent = [message["content"] for message in server.requests[-1].body["messages"]]
+    assert sent == ["Greet me.", "In English.", "In French, please.", "En fran", "Go on."]
 
 
-async def test_each_other_system_works_in_the_page(web, server):
+HOSTILE = "<img src=x onerror=alert(1)> <script>alert(1)</script> "
+HOSTILE += "![a](http://127.0.0.1:9/a) [b](javascript:alert(1))"
+TABLE = "| Internationalisation | Responsibilities | Characteristics | Accomplishments |\n"
+TABLE += "|-|-|-|-|\n| a | b | c | d |"
+
+
+async def test_markdown_is_safe_and_readable_in_a_narrow_window_and_sending_scrolls_down(web, server):
+    server.add(
+        f"{HOSTILE} **bold**\n\n```\ncode {'x' * 200}\n```\n\n{TABLE}\n\n" + "Line.\n\n" * 60, Fault.stall()
+    )
+    await web.start().ready()
     async with browser() as context:
-        page = await opened(context, web)
-        answers = page.locator("#chat .agent")
+        page = await opened(context, web.url)
+        await page.set_viewport_size({"width": 360, "height": 640})
+        await send(page, HOSTILE)
+        await expect(page.locator(".agent strong")).to_have_text("bold")
+        await expect(page.locator(".you")).to_have_text(HOSTILE)
+        assert await page.locator("body img, body script, a[href^=javascript]").count() == 0
+        assert "monospace" in await page.locator(".agent code").evaluate(
+            "e => getComputedStyle(e).fontFamily"
+        )
+        assert (await page.locator(".agent th").first.bounding_box())["height"] < 40
+        assert await page.evaluate("document.documentElement.scrollWidth") == 360
+        assert await page.locator("#chat").evaluate("e => e.scrollWidth") <= 360
 
-        server.add("For how many?", filled(reason="Yes.", answer="YES"), "Soup for two.")
+        await page.locator("#chat").evaluate("e => e.scrollTop = 0")
+        await send(page, "More.")
+        await expect(page.get_by_text("More.", exact=True)).to_be_in_viewport()
+        await expect(page.locator("#running")).to_have_text("1 running")
+
+
+async def test_react_shows_its_steps_on_an_attached_file_and_a_program_asks_and_is_drawn(web, server):
+    server.add("Action: sandbox\nint(open('n.txt').read()) * 2", said("Final Answer: 42"))
+    server.add("For how many?", filled(reason="Yes.", answer="YES"), "Soup for two.")
+    await web.start().ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await page.get_by_label("Attach files").set_input_files(
+            {"name": "n.txt", "mimeType": "text/plain", "buffer": b"21"}
+        )
+        await send(page, "Double it.", to="ReAct")
+        await expect(page.locator(".agent")).to_have_text("42")
+        await expect(page.locator(".step").last).to_have_text("react result42")
+
+        await page.get_by_role("link", name="New conversation").click()
         await send(page, "What should I cook?", to="Program")
-        await expect(answers).to_have_text(["For how many?"])
+        await expect(page.locator(".agent")).to_have_text(["For how many?"])
         await page.get_by_role("tab", name="Graph").click()
-        await expect(page.locator("#graph svg")).to_contain_text("Do you know enough to answer?")
+        await expect(page.locator("svg .current")).to_contain_text("Ask for a detail")
         await send(page, "Two.")
-        await expect(answers).to_have_text(["For how many?", "Soup for two."])
-        assert '"answer": "Two."' in server.requests[1].body["messages"][-1]["content"]
+        await expect(page.locator(".agent")).to_have_text(["For how many?", "Soup for two."])
+        assert '"answer": "Two."' in server.requests[3].body["messages"][-1]["content"]
 
-        server.add("Bread.", filled(lacking="Nothing.", met=True, tasks=[]), "Take bread.")
-        await send(page, "Plan a picnic.", to="Task loop")
-        await expect(answers).to_have_text(["Take bread."])
-        await page.get_by_role("tab", name="Tasks").click()
-        await expect(page.locator("#tasks td").nth(1)).to_have_text("done")
 
-        server.add("Action: sandbox\n6 * 7", "Final Answer: 42")
-        await send(page, "6 times 7?", to="ReAct")
-        await expect(answers).to_have_text(["42"])
+async def test_another_site_can_neither_send_nor_frame_the_page(web, server):
+    await web.start().ready()
+    path = f"{web.url}/api/conversations/{'a' * 16}/messages"
+    script = """async (url) => {
+        const body = JSON.stringify({key: "k", text: "Hi", system: "Agent"});
+        await fetch(url, {method: "POST", body, mode: "no-cors"}).catch(() => {});
+        const headers = {"Content-Type": "application/json"};
+        await fetch(url, {method: "POST", body, headers}).catch(() => {});
+    }"""
+    with site({"/": (200, {"Content-Type": "text/html"}, f"<iframe src='{web.url}'></iframe>".encode())}) as (
+        port,
+        _,
+    ):
+        async with browser() as context:
+            page = await context.new_page()
+            await page.goto(f"http://127.0.0.1:{port}/")
+            await page.evaluate(script, path)
+            assert await page.frames[1].locator("#composer").count() == 0
+    assert (await web.state("a" * 16), server.requests) == (None, [])
 
-        server.add(filled(action="delegate", purpose="Calculate with numbers", input="2+2"))
-        server.add(filled(action="answer", input="4"), filled(criticism="Right.", score=5))
-        server.add(filled(action="answer", input="Four."))
-        await send(page, "2+2?", to="Microagents")
-        await expect(answers).to_have_text(["Four."])
-        await page.get_by_role("tab", name="Stored").click()
-        await expect(page.locator("#stored")).to_contain_text("calculate10Calculate with numbers")
-        await expect(page.locator("#stored")).to_contain_text("Bread.")
-        await expect(page.locator("#stored")).to_contain_text("Soup for two.")
+
+async def test_a_chat_with_a_real_server(web, llama_url):
+    await web.start("--model", "openai:smol", "--base-url", llama_url, "--max-tokens", "12").ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await send(page, "Tell me a long story about a lighthouse.")
+        await expect(page.locator(".record summary")).to_contain_text("12 out", timeout=120_000)
+        await expect(page.locator(".note")).to_contain_text("cut at the token limit")
+        story = await page.locator(".agent").inner_text()
+        assert len(story.split()) > 4
+        await page.reload()
+        await expect(page.locator(".agent")).to_have_text(story)

@@ -1,13 +1,15 @@
 import json
+from typing import Annotated, Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import Field
 
 from agency import Agent, AuthError, BudgetError, BufferMemory, SummarizerMemory, Tool, Usage
 from agency.systems import ReAct
 from agency.systems._react_text import parse_step
-from agency.systems._tool_text import as_arguments
+from agency.systems._tool_text import as_arguments, describe_input
 from agency.testing import FakeServer, Fault, ScriptedClient
 
 from support.helpers import provider, run_python, said, texts
@@ -102,6 +104,23 @@ def test_any_reply_parses_to_at_most_one_move(parts):
 )
 def test_input_becomes_arguments(tool, given_input, arguments):
     assert json.loads(as_arguments(Tool.from_function(tool, name="f"), given_input)) == arguments
+
+
+def test_plain_arguments_are_described_in_words_and_others_by_their_schema():
+    def book(seat: Literal["aisle", "window"], row: int | None = None, meal: bool = True):
+        """Book a seat.
+
+        Args:
+            row: From the front.
+        """
+
+    def bounded(row: Annotated[int, Field(ge=1)], names: list[str]): ...
+
+    assert describe_input(Tool.from_function(book)) == (
+        'a JSON object with the fields seat ("aisle" or "window"); row (integer or null, optional): From the '
+        "front; meal (boolean, default true)"
+    )
+    assert '"minimum":1' in describe_input(Tool.from_function(bounded))
 
 
 async def test_an_invented_observation_is_cut_off_and_the_real_one_is_used(capsys):

@@ -1,4 +1,3 @@
-
 import pypdf
 import pytest
 

@@ -13,11 +13,10 @@ from agency.cli._options import add_store_arguments, add_system_arguments, make_
 from agency.cli._prompt import piped_text, read_line
 from agency.cli._report import note_cost, recording, run_and_report
 from agency.cli._script import note, show
-from agency.cli._systems import limits, make_interpreter
+from agency.cli._systems import limits, make_interpreter, runs_code
 from agency.cli._tools import DEFAULT_WORKSPACE, add_tool_arguments, can_isolate, open_tools
 from agency.cli._view import TerminalView
 from agency.systems import Interpreter, Optimization, Programs, optimize
-from agency.systems.programs._tools import BUILT_IN, simplified
 
 PATH = "a folder of .cypher files, or one file"
 
@@ -122,15 +121,13 @@ async def run_optimizer(arguments: argparse.Namespace) -> int:
 async def _interpreter(
     programs: Programs, arguments: argparse.Namespace, view: TerminalView, **options: Any
 ) -> AsyncIterator[Interpreter]:
-    tools = [simplified(node.tool) for program in programs.values() for node in program.nodes]
-    runs_code = any(BUILT_IN.get(tool) in ("run_code", "write_program", "call_program") for tool in tools)
     async with open_tools(arguments, view, has_files=True) as opened:
         yield make_interpreter(
             make_agent("program", arguments, approve=opened.approve),
             programs,
             tools=opened.tools,
             workspace=arguments.workspace or DEFAULT_WORKSPACE,
-            isolated=runs_code and can_isolate(),
+            isolated=runs_code(programs) and can_isolate(),
             path=arguments.db,
             embedder=make_embedder(arguments),
             language=arguments.language,

@@ -7,42 +7,40 @@ import socket
 from agency._util.checks import import_extra
 from agency.cli._options import add_agent_arguments, add_embedder_argument
 from agency.cli._script import note
-from agency.cli._tools import add_web_argument
-
-_LOOPBACK = ["127.0.0.1", "localhost"]
+from agency.cli._tools import TOOL_NAMES, add_tool_arguments, add_web_argument, open_mcp_tools
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=7860, metavar="N", help="(default: 7860)")
     parser.add_argument("--programs", metavar="PATH", help="graph programs (default: a small built-in one)")
-    parser.add_argument(
-        "--workspace", default="workspace", metavar="FOLDER", help="where programs keep files"
-    )
+    add_tool_arguments(parser, "")
     add_web_argument(parser)
     add_embedder_argument(parser)
     add_agent_arguments(parser)
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import_extra("gradio", extra="web", feature="The web page")
-    import uvicorn
-    from starlette.middleware.trustedhost import TrustedHostMiddleware
+    import_extra("fastapi", extra="web", feature="The web page")
+    uvicorn = import_extra("uvicorn", extra="web", feature="The web page")
 
-    from agency.cli._web.page import Page
+    from agency.cli._web.app import make_app
+    from agency.cli._web.conversations import Conversations
+    from agency.cli._web.guard import LOOPBACK, Guard, stored_token
+    from agency.cli._web.store import own_folder
     from agency.cli._web.systems import Systems
 
     if not 0 <= arguments.port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {arguments.port}.")
-    app = Page(Systems(arguments)).app()
-    if arguments.host in _LOOPBACK:  # Checking the Host header stops DNS rebinding.
-        app.add_middleware(TrustedHostMiddleware, allowed_hosts=_LOOPBACK)
-    else:
-        note("warning: The page has no login. Anyone who can reach it can spend your tokens.")
-    with socket.create_server((arguments.host, arguments.port)) as listener:
-        note(f"The page is at http://{arguments.host}:{listener.getsockname()[1]} (Ctrl-C stops it)")
-        config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
-        await uvicorn.Server(config).serve([listener])
+    with socket.create_server((arguments.host, arguments.port)) as listener, own_folder() as folder:
+        async with open_mcp_tools(arguments.mcp, [*TOOL_NAMES, "delegate", "answer"]) as served:
+            systems = Systems(arguments, folder, served)
+            port = listener.getsockname()[1]
+            token = None if arguments.host in LOOPBACK else stored_token(folder / "token")
+            app = make_app(Conversations(folder, systems), systems, Guard(port, token))
+            query = "" if token is None else f"/?token={token}"
+            note(f"The page is at http://{arguments.host}:{port}{query} (Ctrl-C stops it)")
+            config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
+            await uvicorn.Server(config).serve([listener])
     return 0

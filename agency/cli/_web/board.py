@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from agency import Event
 from agency._util.text import shorten
-from agency.cli._view import describe_call
+from agency.cli._view import describe_event
 
 _MOST_AGENTS = 200
 _MOST_ENTRIES = 100
@@ -38,6 +38,7 @@ class Board:
     def __init__(self) -> None:
         self.cards: dict[str, Card] = {}
         self.tasks: Sequence[Mapping[str, Any]] = ()
+        self.task_in_hand: int | None = None  # Other workers may be running other tasks.
         self.current_node: tuple[str, str] | None = None  # The program and the node that the run is at.
 
     def hear(self, event: Event) -> None:
@@ -46,11 +47,11 @@ class Board:
         if event.parent is not None:
             self.cards.setdefault(event.parent, Card(event.parent, None, "working", busy=True))
         card = self.cards.setdefault(event.agent, Card(event.agent, event.parent))
-        label, text = event.kind.replace("_", " "), event.text
+        label, text = describe_event(event)
         if event.kind == "message":
             label = event.data["role"]
-            card.busy = label != "assistant"
-            card.status = "thinking" if card.busy else "idle"
+            card.busy = label != "assistant" or event.parent is None  # The root works until the run ends.
+            card.status = "thinking" if label != "assistant" else "working" if card.busy else "idle"
             if label == "user":
                 card.prompt = text
         elif event.kind == "verdict":
@@ -59,21 +60,50 @@ class Board:
             card.status = _STATUSES.get(event.kind, "working")
             card.busy = event.kind not in _IDLE_STATUSES
             card.prompt = event.data.get("prompt") or event.data.get("persona") or card.prompt
-        if event.kind == "tool_start":
-            text = describe_call(event.text, event.data["arguments"])
-        elif event.kind in ("heard", "answer") and event.parent is not None:
+        if event.kind in ("heard", "answer") and event.parent is not None:
             self.cards[event.parent].status = "waiting" if event.kind == "heard" else "working"
         elif event.kind == "cancelled":
             self.mark_stopped("cancelled", below=card.name)
         elif event.kind == "queue":
             self.tasks = event.data["tasks"]
+        elif event.kind == "task":
+            self.task_in_hand = event.data["id"]
         elif event.kind == "step":
             self.current_node = event.data["program"], event.data["node"]
         card.transcript.append((label, shorten(text, _LONGEST_ENTRY)))
 
-    def begin(self) -> None:
+    def begin(self, root: str) -> None:
         if len(self.cards) > _MOST_AGENTS:
             self.cards.clear()
+        card = self.cards.setdefault(root, Card(root, None))
+        card.status, card.busy = "working", True
+
+    def end(self, status: str) -> None:
+        """Show how a run ended, on its root and on all that was still at work."""
+        self.mark_stopped("idle" if status == "done" else status)
+        for card in self.cards.values():
+            if card.parent is None:
+                card.status = status
+        self.tasks = [
+            {**task, "status": status}
+            if task["id"] == self.task_in_hand and task["status"] == "running"
+            else task
+            for task in self.tasks
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        cards = [vars(card) | {"transcript": list(card.transcript)} for card in self.cards.values()]
+        return {"cards": cards, "tasks": self.tasks, "task": self.task_in_hand, "node": self.current_node}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        board = cls()
+        for fields in data["cards"]:
+            transcript = deque(map(tuple, fields["transcript"]), maxlen=_MOST_ENTRIES)
+            board.cards[fields["name"]] = Card(**fields | {"transcript": transcript})
+        board.tasks, board.task_in_hand = data["tasks"], data["task"]
+        board.current_node = data["node"] and tuple(data["node"])
+        return board
 
     def mark_stopped(self, status: str, below: str | None = None) -> None:
         """Give this status to all who were at work when the run, or the agent that they worked for, ended."""

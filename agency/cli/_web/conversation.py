@@ -1,115 +1,101 @@
-"""One tab's conversation with one system."""
+"""What a conversation holds, and shows in its chat."""
 
-import asyncio
-import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from agency import AgencyError, Event, Usage
-from agency._metering.recorder import Recorder
-from agency._util.loops import cancel_and_wait
-from agency._util.text import format_usd
-from agency.cli._report import recording
+from agency import TurnRecord
+from agency._util.text import fix_surrogates, format_usd
 from agency.cli._web.board import Board
-from agency.cli._web.systems import Runnable, Systems
-
-logger = logging.getLogger(__name__)
 
 
-class Conversation:
-    """Runs one message at a time.
+@dataclass
+class Entry:
+    """One item of a chat.
 
     Attributes:
-        chat: Who said what: "you", "agent" or "note".
-        partial: A reply that is still being written.
+        kind: "you", "agent", "step", "approval", "note", "error" or "record".
+        label: The heading of a step, an approval or a record.
+        mark: How it stands, such as "cancelled" for a reply or "approved" for a call.
+        is_open: A reply that is being written, or a call that waits for approval.
+        key: The page's id for a message, which may send it twice.
+        version: The conversation's version when it last changed.
     """
 
-    def __init__(self, name: str, systems: Systems) -> None:
-        self.chat: list[tuple[str, str]] = []
-        self.partial = ""
-        self.board = Board()
-        self.system: Runnable | None = None
-        self._name = name
-        # The totals of the runs that have ended.
-        self._usage = Usage()
-        self._usd: float | None = 0.0
-        self._recorder: Recorder | None = None
-        self._systems = systems
-        self._work: asyncio.Task[None] | None = None
-        self._reply: asyncio.Future[str] | None = None
+    kind: str
+    text: str
+    label: str = ""
+    mark: str = ""
+    is_open: bool = False
+    key: str = ""
+    version: int = 0
 
-    @property
-    def running(self) -> bool:
-        return self._work is not None and not self._work.done()
 
-    @property
-    def asking(self) -> bool:
-        return self._reply is not None and not self._reply.done()
+@dataclass(frozen=True)
+class Spending:
+    """`usd` is that of the calls whose price is known, and `unpriced` counts the others."""
 
-    @property
-    def spent(self) -> str:
-        """The tokens so far and, between runs, the dollars if there are any and they are known."""
-        attempts = [] if self._recorder is None else self._recorder.attempts
-        usage = sum((attempt.usage for attempt in attempts), self._usage)
-        dollars = f", {format_usd(self._usd)}" if self._usd and not self.running else ""
-        return f"{usage.input_tokens} in, {usage.output_tokens} out{dollars}"
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float = 0.0
+    unpriced: int = 0
 
-    def send(self, text: str) -> bool:
-        """Answer the open question, or start a run. Return whether the text was taken."""
-        if not text.strip() or (self.running and not self.asking):
-            return False
-        self.chat.append(("you", text))
-        if self._reply is not None and self.asking:
-            self._reply.set_result(text)
-        else:
-            self._work = asyncio.create_task(self._run_and_count(text))
-        return True
+    def plus(self, record: TurnRecord) -> "Spending":
+        return Spending(
+            self.input_tokens + record.usage.input_tokens,
+            self.output_tokens + record.usage.output_tokens,
+            self.usd + sum(call.usd or 0 for call in record.calls),
+            self.unpriced + sum(call.usd is None for call in record.calls),
+        )
 
-    async def cancel(self) -> None:
-        if self._work is not None and self.running:
-            await cancel_and_wait(self._work)
-            self.board.mark_stopped("cancelled")
-            self.chat.append(("note", "Cancelled."))
+    def __str__(self) -> str:
+        tokens = f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out"
+        if not self.usd:
+            return tokens
+        return f"{tokens}, {'at least ' if self.unpriced else ''}{format_usd(self.usd)}"
 
-    async def _run_and_count(self, message: str) -> None:
-        with recording(explain=self._systems.explain) as recorder:
-            self._recorder = recorder
-            try:
-                await self._run(message)
-            finally:
-                record, self._recorder = recorder.record(), None
-                self._usage += record.usage
-                self._usd = None if self._usd is None or record.usd is None else self._usd + record.usd
 
-    async def _run(self, message: str) -> None:
-        self.board.begin()
-        try:
-            if self.system is None:
-                agent = self._systems.agent.fork(on_event=self._handle_event)
-                self.system = self._systems.make(self._name, agent, self._ask)
-            outcome = await self.system.run(message)
-        except Exception as error:  # Whatever it is, the page must not seem to be still at work.
-            if not isinstance(error, AgencyError):
-                logger.exception("A run failed.")
-            self.chat.append(("note", f"Error: {error if isinstance(error, AgencyError) else repr(error)}"))
-            self.board.mark_stopped("failed")
-            return
-        finally:
-            self.partial = ""
-        if outcome.answer and self.chat[-1] != ("agent", outcome.answer):  # A program has said it already.
-            self.chat.append(("agent", outcome.answer))
-        if outcome.stop != "done":
-            self.chat.append(
-                ("note", f"Stopped: {outcome.stop.replace('_', ' ')}. {outcome.events[-1].text}")
-            )
-        self.board.mark_stopped("idle")
+@dataclass
+class Conversation:
+    """A chat with one system.
 
-    async def _ask(self, question: str) -> str:
-        self.chat.append(("agent", question))
-        self._reply = asyncio.get_running_loop().create_future()
-        return await self._reply
+    Attributes:
+        history: What the system needs to go on, as JSON values. It is replaced, never changed in place.
+        is_running: As stored, it shows that the server stopped in the middle of a run.
+        version: Grows with each change to an entry, so that the page and the store can take only the changes.
+    """
 
-    def _handle_event(self, event: Event) -> None:
-        self.board.hear(event)
-        if event.kind == "text":
-            self.partial += event.text
-        elif event.kind == "say":
-            self.chat.append(("agent", event.text))
+    id: str
+    system: str
+    title: str
+    entries: list[Entry] = field(default_factory=list)
+    board: Board = field(default_factory=Board)
+    spent: Spending = Spending()
+    history: Sequence[Any] = ()
+    is_running: bool = False
+    version: int = 0
+
+    def add(self, kind: str, text: str, **fields: Any) -> Entry:
+        entry = Entry(kind, fix_surrogates(text), **fields)
+        self.entries.append(entry)
+        self.change(entry)
+        return entry
+
+    def change(self, entry: Entry, **fields: Any) -> None:
+        self.version += 1
+        vars(entry).update(fields, version=self.version)
+
+    def changed_since(self, version: int) -> list[tuple[int, Entry]]:
+        return [(number, entry) for number, entry in enumerate(self.entries) if entry.version > version]
+
+    def end_run(self, status: str) -> None:
+        """Mark all that was under way with how the run ended."""
+        for entry in self.entries:
+            if entry.is_open:
+                self.change(entry, is_open=False, mark=status if entry.kind == "agent" else "not run")
+        self.board.end(status)
+        self.is_running = False
+
+    def interrupt(self) -> None:
+        self.end_run("interrupted")
+        self.add("note", "The server stopped in the middle of this run.")

@@ -1,58 +1,64 @@
-"""Drawing each part of the page."""
+"""What each panel beside the chat shows."""
 
 import os
-from importlib.resources import files
-from typing import Any
-
-import jinja2
+from pathlib import Path
 
 from agency._util.text import shorten
+from agency._util.threads import in_thread
 from agency.cli._options import default_database, microagents_database
-from agency.cli._web.board import Board
 from agency.cli._web.conversation import Conversation
-from agency.systems import Programs, Society
-from agency.systems._task_queue import latest_results
+from agency.cli._web.graph import layout
+from agency.cli._web.html import draw
+from agency.cli._web.systems import ROOT_NAMES, Systems
+from agency.systems._task_queue import latest_objectives
 from agency.systems.microagents._store import MicroagentStore
 from agency.systems.programs._memory import latest_actions
+from agency.systems.programs._workspace import Workspace
+from agency.systems.society._people import Member
+from agency.systems.society._store import SocietyStore
 
 _LATEST = 30
 _LONGEST_CELL = 400
-
-CSS = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-_source = files(__package__).joinpath("panels.html").read_text(encoding="utf-8")
-_macros = jinja2.Environment(autoescape=True).from_string(_source).module
+_MOST_FILES = 300
 
 
-def draw(macro: str, *data: Any) -> str:
-    """Return one of the macros in panels.html as HTML, in which all data is text."""
-    return str(getattr(_macros, macro)(*data))
+async def panel(name: str, conversation: Conversation, systems: Systems, agent: str) -> str:
+    """Return a panel's HTML. `agent` is the one that is open in the tree."""
+    board = conversation.board
+    match name:
+        case "Agents":
+            return draw("agents", board, board.cards.get(agent))
+        case "Tasks":
+            rows = [(task["id"], task["status"], task["text"]) for task in board.tasks]
+            return draw("table", ["Id", "Status", "Task"], rows, "The task loop shows its tasks here.")
+        case "Graph":
+            program, node = board.current_node or (systems.programs.entry, None)
+            if program not in systems.programs:
+                return draw("empty", "The run is in a program that a model wrote.")
+            return draw("graph", program, layout(systems.programs[program]), node)
+        case "Files":
+            names = await in_thread(lambda: _files(systems.workspace_of(conversation)))
+            return draw("files", conversation.id, names[:_MOST_FILES], len(names) - _MOST_FILES)
+    return await _stored(systems.society_of(conversation))
 
 
-def tasks(board: Board) -> str:
-    rows = [(task["id"], task["status"], task["text"]) for task in board.tasks]
-    return draw("table", "Task queue", ["Id", "Status", "Task"], rows, "The task loop shows its tasks here.")
+def _files(folder: Path) -> list[str]:
+    return list(Workspace(folder).files(".", uploads=True)) if folder.is_dir() else []
 
 
-def graph(programs: Programs, board: Board) -> str:
-    """Return the program that is running as Markdown, with its current node marked."""
-    name, node = board.current_node or (programs.entry, None)
-    if name not in programs:
-        return "The run is in a program that a model wrote."
-    return f"```mermaid\n{programs[name].mermaid(marked=node)}```"
-
-
-async def stored(society: Conversation) -> str:
-    store = MicroagentStore(microagents_database())
-    await store.add_starters()
-    agents = [(a.id, a.uses, a.failures, a.purpose + " (demoted)" * a.demoted) for a in await store.all()]
-    memories: list[tuple[str, str]] = []
-    if isinstance(society.system, Society):
-        for person in society.system.people:
-            memories += [(person.name, text) for text in list(person.memory)[-_LATEST:]]
-    for source, name, read in (("Task", "tasks", latest_results), ("Program", "programs", latest_actions)):
-        if os.path.exists(path := default_database(name)):
-            memories += [(source, text) for text in await read(path, _LATEST)]
-    rows = [(source, shorten(text, _LONGEST_CELL)) for source, text in memories]
-    return draw(
-        "table", "Microagents", ["Id", "Uses", "Failures", "Purpose"], agents, "There are none."
-    ) + draw("table", "Memories", ["Of", "Text"], rows, "There are none yet.")
+async def _stored(society: Path) -> str:
+    objectives, memories, agents = [], [], []
+    if os.path.exists(path := default_database("tasks")):
+        objectives = await latest_objectives(path, _LATEST)
+    if society.exists():
+        people = await in_thread(
+            lambda: SocietyStore(society, Member(name=ROOT_NAMES["Society"], persona="")).load()
+        )
+        memories += [(person.name, text) for person in people for text in list(person.memory)[-_LATEST:]]
+    if os.path.exists(path := default_database("programs")):
+        memories += [("Program", text) for text in await latest_actions(path, _LATEST)]
+    if os.path.exists(path := microagents_database()):
+        for agent in await MicroagentStore(path).all():
+            purpose = f"{agent.purpose} (demoted)" if agent.demoted else agent.purpose
+            agents.append((agent.id, agent.uses, agent.failures, purpose))
+    return draw("stored", objectives, [(who, shorten(text, _LONGEST_CELL)) for who, text in memories], agents)

@@ -88,12 +88,12 @@ class Microagents(System):
         self._context_chars = context_chars
         self._store = MicroagentStore(path)
         self._purposes = Purposes(path, embedder)
-        self._conversation: deque[str] = deque(maxlen=_REMEMBERED)
+        self.conversation: deque[str] = deque(maxlen=_REMEMBERED)
         self._action_loop = ActionLoop(
             prompt=self.prompts.render,
             delegate=self._delegate,
             toolkit=self._toolkit,
-            conversation=self._conversation,
+            conversation=self.conversation,
             max_depth=max_depth,
             max_moves=max_moves,
             context_chars=context_chars,
@@ -107,7 +107,7 @@ class Microagents(System):
             if self._starters:
                 await self._store.add_starters()
             outcome = await run.outcome(self._run_prime(AgentRun(run, prime, run.goal, self._store)))
-            self._conversation += [f"User: {run.goal}", f"You: {outcome.answer}"]
+            self.conversation += [f"User: {run.goal}", f"You: {outcome.answer}"]
         return outcome
 
     async def agents(self) -> Sequence[Microagent]:

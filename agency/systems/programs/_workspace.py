@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from agency import ToolError
@@ -41,13 +42,13 @@ class Workspace(Files):
     def root(self) -> Path:
         return self._root
 
-    def files(self, path: str) -> Sequence[str]:
-        """Return a file, or those in a folder that are neither hidden nor uploads."""
+    def files(self, path: str, *, uploads: bool = False) -> Sequence[str]:
+        """Return a file, or those in a folder that are not hidden. Uploads are left out unless asked for."""
         with self._using(path) as target:
             if not target.is_dir():
                 return [path]
         names = [posixpath.normpath(f"{path}/{name}") for name in self._tree(path) if not name.endswith("/")]
-        return [name for name in names if not (name.startswith(f"{UPLOADS}/") and name.endswith(".zip"))]
+        return [name for name in names if uploads or not fnmatchcase(name, f"{UPLOADS}/*.zip")]
 
     def documents(self) -> dict[str, str]:
         """Return the text of each file that is not hidden, by its path."""

@@ -1,0 +1,149 @@
+"""The page's addresses.
+
+The page polls, and gets only what has changed. A request that stayed open would use up one of the six
+connections that a browser allows for all its tabs, and would have to be resumed after a drop.
+"""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import fastapi
+import pydantic
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from fastapi.staticfiles import StaticFiles
+
+from agency import AgencyError, ToolError
+from agency._util.text import fix_surrogates
+from agency._util.threads import in_thread
+from agency.cli._web.attachments import Upload
+from agency.cli._web.conversations import Conversations, NotFound
+from agency.cli._web.guard import Guard
+from agency.cli._web.html import draw
+from agency.cli._web.panels import panel
+from agency.cli._web.run import WarningsToChat
+from agency.cli._web.systems import ROOT_NAMES, Systems
+from agency.systems.programs._workspace import Workspace
+
+_LARGEST_DOWNLOAD = 100 * 2**20
+
+# It names a folder.
+_Id = Annotated[str, fastapi.Path(pattern="^[0-9a-f]{16}$")]
+
+
+class _File(pydantic.BaseModel):
+    name: str
+    data: pydantic.Base64Bytes
+
+
+class _Message(pydantic.BaseModel):
+    key: str = pydantic.Field(min_length=1)
+    text: str
+    files: list[_File] = []
+    system: str | None = None
+
+
+class _Decision(pydantic.BaseModel):
+    approved: bool
+    reason: str = ""
+
+
+def make_app(conversations: Conversations, systems: Systems, guard: Guard) -> fastapi.FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: fastapi.FastAPI) -> AsyncIterator[None]:
+        logging.getLogger("agency").addHandler(handler := WarningsToChat(logging.WARNING))
+        yield
+        await conversations.aclose()
+        logging.getLogger("agency").removeHandler(handler)
+
+    app = fastapi.FastAPI(openapi_url=None, lifespan=lifespan)
+    app.middleware("http")(guard)
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    for kind in (NotFound, ValueError, AgencyError, OSError):
+        app.add_exception_handler(kind, _as_response)
+    boot = os.urandom(8).hex()  # After a crash, a page may have seen changes that were not yet stored.
+
+    @app.get("/")
+    @app.get("/c/{id}")
+    async def page() -> HTMLResponse:
+        return HTMLResponse(draw("page", ROOT_NAMES, systems.model))
+
+    @app.get("/api/state")
+    async def state(id: str = "", since: int = 0) -> dict[str, Any]:
+        runs = {id: run for id in conversations.listed if (run := conversations.run_of(id))}
+        sidebar = draw("sidebar", reversed(conversations.listed.values()), runs, id)
+        shared = {"boot": boot, "sidebar": sidebar, "running": len(runs)}
+        if id not in conversations.listed:
+            return shared
+        conversation, run = await conversations.get(id), conversations.run_of(id)
+        shared["conversation"] = {
+            "title": conversation.title,
+            "system": conversation.system,
+            "version": conversation.version,
+            "entries": [[n, draw("entry", entry)] for n, entry in conversation.changed_since(since)],
+            "spent": str(conversation.spent),
+            "status": run.status if run else "",
+            "takesText": run is None or run.takes_text,
+        }
+        return shared
+
+    @app.get("/api/panels/{name}")
+    async def show_panel(name: str, id: str = "", agent: str = "") -> PlainTextResponse:
+        conversation = await conversations.get_or_blank(id)
+        return PlainTextResponse(await panel(name, conversation, systems, agent))
+
+    @app.post("/api/conversations/{id}/messages", status_code=204)
+    async def send(id: _Id, message: _Message) -> None:
+        if message.system not in (None, *ROOT_NAMES):
+            raise ValueError(f"There is no system {message.system!r}.")
+        files = [Upload(fix_surrogates(file.name), file.data) for file in message.files]
+        await conversations.send(id, message.key, fix_surrogates(message.text), files, message.system)
+
+    @app.post("/api/conversations/{id}/cancel", status_code=204)
+    async def cancel(id: _Id) -> None:
+        if run := conversations.run_of(id):
+            await run.stop("cancelled")
+
+    @app.post("/api/conversations/{id}/approvals/{number}", status_code=204)
+    async def decide(id: _Id, number: int, decision: _Decision) -> None:
+        if (run := conversations.run_of(id)) is None:
+            raise ValueError("That call is no longer waiting.")
+        run.decide(number, approved=decision.approved, reason=decision.reason.strip())
+
+    @app.delete("/api/conversations/{id}", status_code=204)
+    async def delete(id: _Id) -> None:
+        await conversations.delete(id)
+
+    @app.get("/api/files")
+    async def download(id: str, name: str) -> Response:
+        conversation = await conversations.get_or_blank(id)
+        data = await in_thread(lambda: _read(systems.workspace_of(conversation), name))
+        # Never shown: a page that a model wrote would run with this site's rights.
+        saved_as = f"attachment; filename*=UTF-8''{quote(PurePosixPath(name).name, safe='')}"
+        return Response(
+            data, media_type="application/octet-stream", headers={"Content-Disposition": saved_as}
+        )
+
+    return app
+
+
+def _read(folder: Path, name: str) -> bytes:
+    """Return one of the files that the panel lists, which leaves out hidden ones such as `.env`."""
+    if not folder.is_dir() or any(part.startswith(".") for part in PurePosixPath(name).parts):
+        raise NotFound(f"There is no file {name}.")
+    try:
+        data = Workspace(folder).read_bytes(name, _LARGEST_DOWNLOAD + 1)
+    except ToolError as error:
+        raise NotFound(str(error)) from None
+    if len(data) > _LARGEST_DOWNLOAD:
+        raise ValueError(f"{name} is larger than 100 MiB. It is in {folder}.")
+    return data
+
+
+def _as_response(_: fastapi.Request, error: Exception) -> Response:
+    status = 404 if isinstance(error, NotFound) else 400 if isinstance(error, ValueError) else 500
+    return PlainTextResponse(fix_surrogates(str(error)), status)

@@ -1,0 +1,77 @@
+"""Keeping other sites, and other machines, from using the page."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+
+from agency._storage.files import write_atomically
+
+LOOPBACK = ("127.0.0.1", "localhost")
+
+_LARGEST_REQUEST = 40 * 2**20
+_COOKIE_SECONDS = 30 * 86400
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; "
+        "img-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+def stored_token(path: Path) -> str:
+    """Return the same token after a restart, so that open pages go on working."""
+    if not (path.is_file() and path.read_text().strip()):
+        write_atomically(path, secrets.token_urlsafe(24))
+    return path.read_text().strip()
+
+
+class Guard:
+    """Middleware. Without a token it serves only loopback's names, which stops DNS rebinding."""
+
+    def __init__(self, port: int, token: str | None) -> None:
+        self._token = token
+        self._cookie = f"agency-{port}"  # A browser shares cookies between the ports of a host.
+
+    async def __call__(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = self._check_client(request) or _check_sender(request) or await answer(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    def _check_client(self, request: Request) -> Response | None:
+        if self._token is None:
+            is_local = request.headers.get("host", "").lower().partition(":")[0] in LOOPBACK
+            return None if is_local else PlainTextResponse("This host name is not served.", 400)
+        if self._is_token(request.query_params.get("token", "")):
+            response = RedirectResponse("/", 303)  # So that the token does not stay in the address bar.
+            response.set_cookie(self._cookie, self._token, _COOKIE_SECONDS, httponly=True, samesite="lax")
+            return response
+        if self._is_token(request.cookies.get(self._cookie, "")):
+            return None
+        return PlainTextResponse("Open the address with the token that `agency web` printed.", 401)
+
+    def _is_token(self, given: str) -> bool:
+        return secrets.compare_digest(given.encode(errors="replace"), str(self._token).encode())
+
+
+def _check_sender(request: Request) -> Response | None:
+    """Another site may link to a page, and do nothing else."""
+    headers = request.headers
+    is_api = request.scope["path"].startswith("/api/")
+    is_foreign = "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
+    if is_foreign or (is_api and headers.get("sec-fetch-site", "none") not in ("same-origin", "none")):
+        return PlainTextResponse("Another site may not use this page.", 403)
+    if request.method == "POST":
+        # A form cannot send this type, and a script on another site must first ask, which is refused.
+        if headers.get("content-type") != "application/json":
+            return PlainTextResponse("Send JSON.", 415)
+        if int(headers.get("content-length", _LARGEST_REQUEST + 1)) > _LARGEST_REQUEST:
+            return PlainTextResponse("A message and its files may take up to 30 MiB.", 413)
+    return None

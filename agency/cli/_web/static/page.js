@@ -1,0 +1,239 @@
+// The server draws the HTML and holds all state. This script polls for it, and sends what the user does.
+
+const POLL_MS = 400;
+const PANEL_POLL_MS = 1000;
+const HIDDEN_POLL_MS = 3000;
+const READ_TIMEOUT_MS = 15000;
+
+const $ = (selector) => document.querySelector(selector);
+const randomId = () => [...crypto.getRandomValues(new Uint8Array(8))].map((n) => n.toString(16).padStart(2, "0")).join("");
+
+const addressed = location.pathname.match(/^\/c\/(\w+)/)?.[1];
+const id = addressed ?? randomId();
+let isNew = !addressed;
+let boot = null;
+let version = 0;
+let takesText = true;
+let isSending = false;
+let messageKey = randomId(); // The same until the text changes, so that a repeated send is taken once.
+let panel = "Agents";
+let openAgent = "";
+
+async function call(method, path, body) {
+  const response = await fetch(`/api/${path}`, {
+    method,
+    headers: { "Content-Type": "application/json" },
+    body: method === "POST" ? JSON.stringify(body ?? {}) : undefined,
+    signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : undefined,
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response;
+}
+
+// Runs what the user asked for, and shows why if it fails.
+async function act(action) {
+  try {
+    await action();
+    $("#problem").hidden = true;
+  } catch (error) {
+    showProblem(error instanceof TypeError ? "That did not reach the server. Try again." : error.message);
+  }
+  refresh();
+}
+
+function showProblem(text) {
+  $("#problem").textContent = text;
+  $("#problem").hidden = false;
+}
+
+// To redraw what has not changed would lose the reader's selection and focus.
+const drawn = new WeakMap();
+function draw(element, html) {
+  if (drawn.get(element) !== html) element.innerHTML = html;
+  drawn.set(element, html);
+}
+
+function setText(selector, text) {
+  if ($(selector).textContent !== text) $(selector).textContent = text;
+}
+
+// Calls `work` over and over, never twice at once. The function that it returns ends the pause early.
+function poll(work, milliseconds) {
+  let wake = () => {};
+  let isWanted = false;
+  (async () => {
+    for (;;) {
+      isWanted = false;
+      await work();
+      if (isWanted) continue;
+      await new Promise((resolve) => {
+        wake = resolve;
+        setTimeout(resolve, document.hidden ? HIDDEN_POLL_MS : milliseconds);
+      });
+    }
+  })();
+  return () => {
+    isWanted = true;
+    wake();
+  };
+}
+
+async function loadState() {
+  const wasNew = isNew;
+  let state;
+  try {
+    state = await (await call("GET", `state?id=${id}&since=${version}`)).json();
+  } catch (error) {
+    setText("#offline", error.name === "Error" ? error.message : "The server cannot be reached. Trying again…");
+    $("#offline").hidden = false;
+    return;
+  }
+  $("#offline").hidden = true;
+  if (state.boot !== boot && version > 0) {
+    version = 0;
+    return loadState();
+  }
+  boot = state.boot;
+  draw($("#sidebar"), state.sidebar);
+  setText("#running", `${state.running} running`);
+  $("#running").hidden = !state.running;
+  if (state.conversation) showConversation(state.conversation);
+  else if (wasNew) $("#systems").hidden = !isNew;
+  else showDeleted();
+}
+
+function showConversation(conversation) {
+  if (isNew) becomeAddressed();
+  const chat = $("#chat");
+  const entries = $("#entries");
+  const follows = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 60;
+  if (version === 0) entries.replaceChildren();
+  for (const [number, html] of conversation.entries) {
+    const entry = entries.children[number] ?? entries.appendChild(document.createElement("div"));
+    entry.dataset.number = number;
+    entry.innerHTML = html;
+  }
+  version = conversation.version;
+  takesText = conversation.takesText;
+  document.title = `${conversation.status ? "● " : ""}${conversation.title} - agency`;
+  $("header").hidden = false;
+  $("#systems").hidden = true;
+  setText("#title", conversation.title);
+  setText("#system", conversation.system);
+  setText("#status", conversation.status);
+  setText("#spent", conversation.spent);
+  $("#cancel").disabled = !conversation.status;
+  $("#send").disabled = isSending || !takesText;
+  if (follows && conversation.entries.length) chat.scrollTop = chat.scrollHeight;
+}
+
+function showDeleted() {
+  showProblem("There is no such conversation. It may have been deleted.");
+  $("#entries").replaceChildren();
+  $("header").hidden = $("#progress").hidden = true;
+  $("#send").disabled = $("#cancel").disabled = true;
+}
+
+function becomeAddressed() {
+  sessionStorage.removeItem(draftKey());
+  isNew = false;
+  history.replaceState(null, "", `/c/${id}`);
+  saveDraft();
+}
+
+async function loadPanel() {
+  if (!$("#panel").checkVisibility()) return;
+  const path = () => `panels/${panel}?id=${id}&agent=${encodeURIComponent(openAgent)}`;
+  const asked = path();
+  try {
+    const html = await (await call("GET", asked)).text();
+    if (asked === path()) draw($("#panel"), html);
+  } catch (error) {
+    if (error.name !== "Error") return; // A lost connection is shown under the chat.
+    drawn.delete($("#panel"));
+    $("#panel").textContent = error.message;
+  }
+}
+
+const draftKey = () => `draft ${isNew ? "new" : id}`;
+const saveDraft = () => sessionStorage.setItem(draftKey(), $("#message").value);
+
+function readFile(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ name: file.name, data: reader.result.split(",")[1] ?? "" });
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });
+}
+
+async function send() {
+  const text = $("#message").value;
+  const chosen = [...$("#files").files];
+  if (isSending || !takesText || !(text.trim() || chosen.length)) return;
+  const large = chosen.find((file) => file.size > 10 * 2 ** 20);
+  if (large) throw new Error(`${large.name} is larger than 10 MiB.`);
+  isSending = $("#send").disabled = true;
+  try {
+    const system = isNew ? $("[name=system]:checked").value : null;
+    const files = await Promise.all(chosen.map(readFile));
+    await call("POST", `conversations/${id}/messages`, { key: messageKey, text, files, system });
+  } finally {
+    isSending = $("#send").disabled = false;
+  }
+  if ($("#message").value.startsWith(text)) $("#message").value = $("#message").value.slice(text.length);
+  $("#files").value = "";
+  messageKey = randomId();
+  if (isNew) becomeAddressed();
+  saveDraft();
+  $("#chat").scrollTop = $("#chat").scrollHeight;
+}
+
+async function remove() {
+  if (!confirm("Delete this conversation, and the files of its own workspace?")) return;
+  await call("DELETE", `conversations/${id}`);
+  location.assign("/");
+}
+
+function decide(button) {
+  const entry = button.closest("[data-number]");
+  const decision = { approved: button.dataset.approved === "true", reason: entry.querySelector("input").value };
+  return call("POST", `conversations/${id}/approvals/${entry.dataset.number}`, decision);
+}
+
+function click(button) {
+  const data = button.dataset;
+  if (button.id === "cancel" || data.cancel) act(() => call("POST", `conversations/${data.cancel ?? id}/cancel`));
+  else if (button.id === "delete") act(remove);
+  else if (data.approved) act(() => decide(button));
+  else if (data.view) document.body.dataset.view = data.view;
+  else if (data.agent) openAgent = openAgent === data.agent ? "" : data.agent;
+  else if (data.panel) {
+    panel = data.panel;
+    for (const tab of document.querySelectorAll("[role=tab]")) tab.ariaSelected = tab === button;
+  }
+  refreshPanel();
+}
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("button");
+  if (button) click(button);
+});
+$("#composer").addEventListener("submit", (event) => {
+  event.preventDefault();
+  act(send);
+});
+$("#composer").addEventListener("input", () => {
+  messageKey = randomId();
+  saveDraft();
+});
+$("#message").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("#composer").requestSubmit();
+});
+$("#message").value = sessionStorage.getItem(draftKey()) ?? "";
+
+const refresh = poll(loadState, POLL_MS);
+const refreshPanel = poll(loadPanel, PANEL_POLL_MS);
+document.addEventListener("visibilitychange", refresh);

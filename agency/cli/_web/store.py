@@ -1,0 +1,121 @@
+"""The conversations on disk."""
+
+import itertools
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from agency._storage.database import Database
+from agency.cli._script import note
+from agency.cli._web.board import Board
+from agency.cli._web.conversation import Conversation, Entry, Spending
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS conversations (
+    id TEXT PRIMARY KEY, system TEXT NOT NULL, title TEXT NOT NULL, state TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS histories (conversation TEXT PRIMARY KEY, history TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS entries (
+    conversation TEXT NOT NULL, number INTEGER NOT NULL, entry TEXT NOT NULL,
+    PRIMARY KEY (conversation, number)
+);
+"""
+_SAVE = "INSERT INTO conversations VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET state = excluded.state"
+
+
+@contextmanager
+def own_folder() -> Iterator[Path]:
+    """Give a folder that no other server is using, since each would overwrite the other's conversations."""
+    for number in itertools.count(1):
+        folder = Path(".agency", "web" if number == 1 else f"web-{number}").absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(folder / "lock", blocking=False)
+        try:
+            lock.acquire()
+            break
+        except Timeout:
+            note(f"Another server has the conversations in {folder}, so this one keeps its own.")
+    try:
+        yield folder
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    system: str
+    title: str
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._database = Database(folder / "conversations.db", "web", 1, _SCHEMA)
+        self._saved: dict[str, tuple[int, Sequence[Any]]] = {}  # Each one's version and history.
+
+    def listed(self) -> list[Listed]:
+        query = "SELECT id, system, title FROM conversations ORDER BY rowid"
+        return self._database.read_now(lambda database: [Listed(*row) for row in database.execute(query)])
+
+    async def load(self, id: str) -> Conversation:
+        conversation = await self._database.read(lambda database: _read(database, id))
+        self._saved[id] = (conversation.version, conversation.history)
+        return conversation
+
+    async def save(self, conversation: Conversation) -> None:
+        """Write what has changed."""
+        id, history, version = conversation.id, conversation.history, conversation.version
+        saved_version, saved_history = self._saved.get(id, (0, None))
+        entries = [(id, n, json.dumps(asdict(e))) for n, e in conversation.changed_since(saved_version)]
+        state = json.dumps(
+            {
+                "board": conversation.board.to_dict(),
+                "spent": asdict(conversation.spent),
+                "is_running": conversation.is_running,
+            }
+        )
+
+        def save(database: sqlite3.Connection) -> None:
+            database.execute(_SAVE, (id, conversation.system, conversation.title, state))
+            database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", entries)
+            if history is not saved_history:
+                database.execute("REPLACE INTO histories VALUES (?, ?)", (id, json.dumps(history)))
+
+        await self._database.write(save)
+        self._saved[id] = (version, history)
+
+    async def delete(self, id: str) -> None:
+        def delete(database: sqlite3.Connection) -> None:
+            database.execute("PRAGMA secure_delete = ON")
+            database.execute("DELETE FROM conversations WHERE id = ?", (id,))
+            database.execute("DELETE FROM histories WHERE conversation = ?", (id,))
+            database.execute("DELETE FROM entries WHERE conversation = ?", (id,))
+
+        await self._database.write(delete)
+        self._saved.pop(id, None)
+
+
+def _read(database: sqlite3.Connection, id: str) -> Conversation:
+    row = database.execute(
+        "SELECT * FROM conversations JOIN histories ON conversation = id WHERE id = ?", (id,)
+    ).fetchone()
+    rows = database.execute("SELECT entry FROM entries WHERE conversation = ? ORDER BY number", (id,))
+    entries = [Entry(**json.loads(entry)) for [entry] in rows]
+    state = json.loads(row["state"])
+    return Conversation(
+        id,
+        row["system"],
+        row["title"],
+        entries,
+        Board.from_dict(state["board"]),
+        Spending(**state["spent"]),
+        json.loads(row["history"]),
+        state["is_running"],
+        max((entry.version for entry in entries), default=0),
+    )

@@ -1,0 +1,200 @@
+"""The web page's server, without a browser."""
+
+import asyncio
+import signal
+
+import pytest
+
+from agency import Usage
+from agency.testing import Fault
+
+from support.helpers import said, until
+from support.pdfs import pdf
+from support.systems import filled
+from support.web import Web
+
+A, B = "a" * 16, "b" * 16
+YES = filled(opinion="Fine.", approved=True)
+MET = filled(lacking="Nothing", met=True, tasks=[], deliverable=[1, 2])
+PNG = b"\x89PNG\r\n\x1a\n"
+
+
+@pytest.mark.integration
+@pytest.mark.usefixtures("real_embedder")
+async def test_an_objective_resumes_after_a_cancel_and_a_restart_and_is_stored_with_its_answer(web, server):
+    server.add(
+        "Bread.", filled(lacking="Drink", met=False, tasks=["Pick a drink"]), Fault.stall(), "Juice.", MET
+    )
+    await web.start().ready()
+    await web.send(A, "Plan a picnic.", "Task loop")
+    await until(lambda: len(server.requests) == 3)
+    assert "2 running Pick a drink" in await web.panel("Tasks", A)
+    await web.call("POST", f"/api/conversations/{A}/cancel", json={})
+    assert "2 cancelled Pick a drink" in await web.panel("Tasks", A)
+    assert "Plan a picnic. 1 of 2 tasks done, not yet met" in await web.panel("Stored", A)
+
+    await web.restart()
+    assert "Bread. Juice." in await web.ask(B, "Plan a picnic.", "Task loop")
+    assert "Plan a picnic. 2 of 2 tasks done Bread. Juice." in await web.panel("Stored", B)
+    assert "Bread. Juice." in await web.ask(A, "Plan a picnic.")
+    assert len(server.requests) == 5
+
+
+FOLLOW_UPS = {
+    "ReAct": ["Final Answer: Noted."],
+    "Society": [filled(steps=[]), YES, "Noted."],
+    "Microagents": [filled(action="answer", input="Noted.")],
+}
+
+
+async def test_each_system_remembers_its_own_conversation_across_a_restart(web, server):
+    await web.start().ready()
+    for number, (system, replies) in enumerate(FOLLOW_UPS.items()):
+        server.add(*replies)
+        assert "Noted." in await web.ask(str(number) * 16, f"My word is word{number}.", system)
+    await web.restart()
+    for number, replies in enumerate(FOLLOW_UPS.values()):
+        server.add(*replies)
+        await web.ask(str(number) * 16, "And now?")
+        assert [f"word{n}" in str(server.requests[-1].body) for n in range(3)] == [
+            n == number for n in range(3)
+        ]
+    await web.call("DELETE", f"/api/conversations/{'1' * 16}")
+    assert sorted(path.name[0] for path in (web.folder / ".agency/web").glob("?" * 16) if path.is_dir()) == [
+        "0",
+        "2",
+    ]
+
+
+async def test_each_way_that_a_reply_goes_wrong_is_shown(web, server):
+    server.add(
+        said("Cut sh", finish="length"),
+        said(""),
+        ["So f", Fault.reset()],
+        Fault.status(401, "Bad key."),
+        "Fine.",
+    )
+    await web.start().ready()
+    assert "cut at the token limit" in (await web.ask(A, "One.", "Agent"))[2]
+    assert (await web.ask(A, "Two."))[-2] == "The reply was empty."
+    assert (await web.ask(A, "Three."))[-3] == "So f Unfinished: failed"
+    error = (await web.ask(A, "Four."))[-2]
+    assert (error.startswith("Error: "), "Bad key." in error) == (True, True)
+    assert await web.panel("Agents", A) == "agent failed"
+    await web.ask(A, "Five.")
+    assert "Four." not in str(server.requests[-1].body)
+
+    server.add(Fault.status(401))
+    await web.ask(B, "Go.", "Society")
+    assert await web.panel("Agents", B) == "Leader failed planner failed"
+
+
+async def test_a_hung_server_is_retried_in_view_and_given_up_on(web, server):
+    server.add(Fault.stall(), Fault.stall(), Fault.stall())
+    await web.start("--timeout", "1").ready()
+    await web.send(A, "Hi", "Agent")
+    await until(lambda: len(server.requests) == 2)
+    state = await web.state(A)
+    assert state["status"].startswith("Waiting for the model: ")
+    assert "Attempt 1 failed; trying again" in str(state["entries"])
+    assert (await web.chat(A))[-2].startswith("Error: ")
+
+
+async def test_dollars_add_up_and_each_turn_has_its_record(web, server):
+    server.add(*[said("Hello", usage=Usage(1000, 100))] * 2)
+    await web.start("--model", "anthropic:claude-sonnet-4-6", "--explain").ready()
+    await web.ask(A, "Hi", "Agent")
+    record = (await web.ask(A, "Hi"))[-1]
+    assert record.startswith("1,000 tokens in, 100 out, $0.004500, ")
+    assert "agent reply claude-sonnet-4-6 ok 1000 100" in record
+    assert web.log.count("$0.004500") == 4  # A call and the total, in each of two tables.
+    await web.restart()
+    assert (await web.state(A))["spent"] == "2,000 tokens in, 200 out, $0.009000"
+
+
+async def test_a_message_that_is_sent_twice_is_taken_once_and_a_busy_system_refuses_another(web, server):
+    server.add(Fault.stall())
+    await web.start().ready()
+    twice = await asyncio.gather(*(web.send(A, "Go.", "ReAct", key="k") for _ in range(2)))
+    assert [response.status_code for response in twice] == [204, 204]
+    assert "takes no message now" in (await web.send(A, "More.")).text
+    assert (await web.send(B, "Hello.")).status_code == 404
+
+    await until(lambda: server.requests)
+    web.process.send_signal(signal.SIGINT)
+    await until(lambda: web.process.poll() is not None)
+    assert "Traceback" not in web.log
+    await web.restart()
+    assert (await web.chat(A))[:2] == ["Go.", "The server stopped in the middle of this run."]
+
+
+async def test_files_go_to_the_model_or_the_workspace_and_nowhere_else(web, server):
+    server.add("Seen.", "Final Answer: Seen.")
+    await web.start().ready()
+    await web.ask(A, "Look.", "Agent", [("a.PNG", PNG), ("notes.txt", "\ufeffCafé\r\nau lait".encode())])
+    content = str(server.requests[0].body["messages"][0]["content"])
+    assert ("data:image/png;base64" in content, "The file notes.txt:\\nCafé\\nau lait" in content) == (
+        True,
+        True,
+    )
+    assert "a.bin is not UTF-8 text" in (await web.send(A, "Look.", files=[("a.bin", b"\xff\xfe")])).text
+    assert "larger than 10 MiB" in (await web.send(A, "", files=[("a.txt", bytes(10 * 2**20 + 1))])).text
+
+    files = [("../../up é.pdf", pdf("One.")), ("C:\\x\\up é.pdf", b"two"), (".env", b"three")]
+    await web.ask(B, "", "ReAct", files)
+    workspace = web.folder / f".agency/web/{B}/files"
+    assert await web.panel("Files", B) == "env up é-2.pdf up é.pdf"
+    assert "(The file up é-2.pdf is in the workspace.)" in server.requests[1].body["messages"][-1]["content"]
+    got = await web.call("GET", "/api/files", params={"id": B, "name": "up é-2.pdf"})
+    assert (got.content, got.headers["content-disposition"]) == (
+        b"two",
+        "attachment; filename*=UTF-8''up%20%C3%A9-2.pdf",
+    )
+
+    (web.folder / "secret").write_text("key")
+    (workspace / "link").symlink_to(web.folder / "secret")
+    (workspace / ".hidden").write_text("key")
+    for name in ("link", "../../../../secret", str(web.folder / "secret"), ".hidden", "a\0b", ""):
+        assert (await web.call("GET", "/api/files", params={"id": B, "name": name})).status_code == 404
+    assert (await web.send("%2E%2E", "Hi", "ReAct")).status_code in (404, 405, 422)
+
+
+async def test_only_the_page_itself_is_served(web, server):
+    await web.start().ready()
+    path, body = f"/api/conversations/{A}/messages", {"key": "k", "text": "Hi", "system": "Agent"}
+    for headers, status in [
+        ({"Host": f"elsewhere.example:{web.port}"}, 400),
+        ({"Origin": "http://elsewhere.example"}, 403),
+        ({"Origin": "http://127.0.0.1:9"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+    ]:
+        assert (await web.call("POST", path, json=body, headers=headers)).status_code == status
+    assert (await web.state(A), server.requests) == (None, [])
+
+
+async def test_another_host_needs_the_printed_token_which_outlasts_a_restart(web):
+    await web.start("--host", "127.0.0.2").ready()
+    for path in ("/", "/api/state", "/static/page.js", "/?token=wrong", "/?token=é"):
+        assert (await web.call("GET", path)).status_code == 401
+    entered = await web.call("GET", web.printed.removeprefix(web.url))
+    cookie = entered.headers["set-cookie"]
+    assert (entered.headers["location"], "HttpOnly" in cookie) == ("/", True)
+    await web.restart("--host", "127.0.0.2")
+    assert (
+        await web.call("GET", "/api/state", headers={"Cookie": cookie.partition(";")[0]})
+    ).status_code == 200
+
+
+async def test_a_second_server_in_the_folder_leaves_the_first_ones_run_alone(web, server):
+    server.add(Fault.stall())
+    await web.start().ready()
+    await web.send(A, "Hi", "Agent")
+    second = Web(web.folder, server.url)
+    try:
+        await second.start().ready()
+        assert (await second.state(A), "keeps its own" in second.log) == (None, True)
+    finally:
+        second.kill()
+    assert (await web.state(A))["status"]
