@@ -22,15 +22,21 @@ TOOL_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
 _Folder = str | Path | None
 
 
-def add_tool_arguments(parser: argparse.ArgumentParser, default: str, *, adds_files: bool = False) -> None:
-    """With `adds_files`, naming a workspace and no tools is enough to work on files."""
+def add_tool_arguments(
+    parser: argparse.ArgumentParser,
+    default: str,
+    *,
+    adds_files: bool = False,
+    workspace: str = DEFAULT_WORKSPACE,
+) -> None:
+    """With `adds_files`, --workspace alone is enough to work on files. `workspace` is for --help."""
     parser.set_defaults(default_tools=default, adds_files=adds_files)
     shown = default or "none"
     if adds_files:
         shown += "; with --workspace, files too"
     parser.add_argument("--tools", metavar="A,B", help=f"any of {','.join(TOOL_NAMES)} (default: {shown})")
     parser.add_argument(
-        "--workspace", metavar="FOLDER", help=f"the folder that tools work in (default: {DEFAULT_WORKSPACE})"
+        "--workspace", metavar="FOLDER", help=f"the folder that tools work in (default: {workspace})"
     )
     parser.add_argument(
         "--mcp",

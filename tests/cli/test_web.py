@@ -66,7 +66,7 @@ async def test_a_conversation_outlasts_a_reload_and_a_killed_server_and_can_be_d
         await page.get_by_label("Message").press("Enter")  # The draft is still there.
         await expect(page.locator(".agent").last).to_have_text("Ada.")
         sent = [message["content"] for message in server.requests[-1].body["messages"]]
-        assert sent == ["I am Ada.", "Hello, Ada.", "Who am I?"]
+        assert sent == ["I am Ada.", "Hello, Ada.", "Tell a story.", "The story so", "Who am I?"]
 
         other = await opened(context, web.url)
         await other.get_by_role("link", name="I am Ada.").click()
@@ -93,7 +93,7 @@ async def test_the_page_catches_up_after_a_dropped_connection(web, server):
         await web.chat(page.url[-16:])
         await page.get_by_label("Message").fill("And then?")
         await button(page, "Send").click()
-        await expect(page.locator("#problem")).to_contain_text("did not reach the server")
+        await expect(page.locator("#problem")).to_contain_text("may not have reached the server")
 
         await context.set_offline(False)
         await expect(page.locator(".agent")).to_have_text("Written while you were away.")
@@ -102,6 +102,28 @@ async def test_the_page_catches_up_after_a_dropped_connection(web, server):
         await expect(page.locator(".you")).to_have_text(["Write.", "And then?"])
         await expect(page.locator(".agent").last).to_have_text("Second.")
         assert await page.evaluate("window.isSamePage")
+
+
+async def test_a_message_whose_answer_is_lost_is_not_sent_again_after_a_reload(web, server):
+    async def deliver_and_drop(route):
+        await route.fetch()
+        await context.route("**/api/state*", lambda poll: poll.abort())
+        await route.abort()
+
+    server.add("Final Answer: Paid.")
+    await web.start().ready()
+    async with browser() as context:
+        page = await opened(context, web.url)
+        await page.get_by_label("ReAct").check()
+        await page.get_by_label("Message").fill("Pay.")
+        await page.reload()
+        await context.route("**/messages", deliver_and_drop)
+        await button(page, "Send").click()
+        await until(lambda: server.requests)
+        await page.reload()
+        await context.unroute_all(behavior="wait")
+        await expect(page.locator(".agent")).to_have_text("Paid.")
+        await expect(page.get_by_label("Message")).to_have_value("")
 
 
 async def test_ten_tabs_run_at_once_and_a_run_outlasts_its_tab(web, server):

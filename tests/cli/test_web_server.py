@@ -1,14 +1,15 @@
 """The web page's server, without a browser."""
 
 import asyncio
+import shutil
 import signal
 
 import pytest
 
-from agency import Usage
+from agency import ToolCall, Usage
 from agency.testing import Fault
 
-from support.helpers import said, until
+from support.helpers import ROOT, said, until
 from support.pdfs import pdf
 from support.systems import filled
 from support.web import Web
@@ -66,6 +67,21 @@ async def test_each_system_remembers_its_own_conversation_across_a_restart(web, 
     ]
 
 
+async def test_conversations_stored_by_release_0_2_open_and_go_on(web, server):
+    (web.folder / ".agency/web").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/stored/0.2/conversations.db", web.folder / ".agency/web")
+    server.add("Yes.")
+    await web.start().ready()
+    assert (await web.chat(A))[:2] == ["Café?", "Un café."]
+    assert await web.panel("Agents", A) == "agent done"
+    await web.ask(A, "Sure?")
+    assert [message["content"] for message in server.requests[0].body["messages"]] == [
+        "Café?",
+        "Un café.",
+        "Sure?",
+    ]
+
+
 async def test_each_way_that_a_reply_goes_wrong_is_shown(web, server):
     server.add(
         said("Cut sh", finish="length"),
@@ -87,6 +103,65 @@ async def test_each_way_that_a_reply_goes_wrong_is_shown(web, server):
     server.add(Fault.status(401))
     await web.ask(B, "Go.", "Society")
     assert await web.panel("Agents", B) == "Leader failed planner failed"
+
+
+async def until_shown(web, id, text):
+    async with asyncio.timeout(60):
+        while text not in str(await web.state(id)):
+            await asyncio.sleep(0.05)
+
+
+async def test_the_model_learns_of_a_tool_that_was_running_when_the_server_was_killed(web, server):
+    server.add("Action: bash\nsleep 60", "Final Answer: No.")
+    await web.start("--tools", "bash", "--yes").ready()
+    await web.send(A, "Pay.", "ReAct")
+    await until_shown(web, A, "Running a tool: 2 s")
+    await web.restart()
+    await web.ask(A, "Did you?")
+    assert [message["content"] for message in server.requests[-1].body["messages"][1:]] == [
+        "Question: Pay.",
+        "Action: bash\nsleep 60",
+        "Observation: Error: Interrupted; it may have taken effect.\n\nQuestion: Did you?",
+    ]
+
+
+async def test_a_request_that_is_too_long_does_not_fail_the_next_one(web, server):
+    too_long = Fault.status(400, "Too long.", code="context_length_exceeded")
+    server.add(too_long, "Action: sandbox\nprint('x' * 9000)", too_long, "Final Answer: 4")
+    await web.start().ready()
+    await web.ask(A, "y" * 9000, "ReAct")
+    await web.ask(A, "Print.")
+    assert "4" in await web.ask(A, "2 + 2?")
+    sent = str(server.requests[-1].body)
+    assert ("yyy" in sent, "Print." in sent, "xxx" in sent, "x" * 1000 in sent) == (False, True, True, False)
+
+
+async def test_a_cancel_keeps_the_order_of_steering_and_marks_a_call_that_never_ran(web, server):
+    calls = [ToolCall(f"c{number}", "bash", '{"command": "true"}') for number in (1, 2)]
+    server.add(["Once", Fault.stall()], calls)
+    await web.start("--tools", "bash").ready()
+    await web.send(A, "Tell.", "Agent")
+    await until_shown(web, A, "Once")
+    await web.send(A, "In French.")
+    await web.call("POST", f"/api/conversations/{A}/cancel", json={})
+    await web.send(A, "Go on.")
+    await until_shown(web, A, "Waiting for your approval")
+    sent = [message["content"] for message in server.requests[-1].body["messages"]]
+    assert sent == ["Tell.", "Once", "In French.\n\nGo on."]
+
+    number = (await web.state(A))["entries"][-1][0]
+    await web.call("POST", f"/api/conversations/{A}/approvals/{number}", json={"approved": True})
+    await web.call("POST", f"/api/conversations/{A}/cancel", json={})
+    first, second = (await web.chat(A))[number : number + 2]
+    assert (first.endswith("approved, but not run"), second.endswith("true not run")) == (True, True)
+
+
+async def test_one_objective_about_other_files_is_another_objective(web, server):
+    met = filled(lacking="Nothing", met=True, tasks=[], deliverable=[1])
+    server.add("First.", met, "Second.", met)
+    await web.start("--tools", "files").ready()
+    for id, answer in [(A, "First."), (B, "Second.")]:
+        assert answer in await web.ask(id, "Summarise.", "Task loop", [("a.txt", id.encode())])
 
 
 async def test_a_hung_server_is_retried_in_view_and_given_up_on(web, server):
@@ -154,7 +229,8 @@ async def test_files_go_to_the_model_or_the_workspace_and_nowhere_else(web, serv
     (web.folder / "secret").write_text("key")
     (workspace / "link").symlink_to(web.folder / "secret")
     (workspace / ".hidden").write_text("key")
-    for name in ("link", "../../../../secret", str(web.folder / "secret"), ".hidden", "a\0b", ""):
+    (workspace / "alias").symlink_to(".hidden")
+    for name in ("link", "alias", "../../../../secret", str(web.folder / "secret"), ".hidden", "a\0b", ""):
         assert (await web.call("GET", "/api/files", params={"id": B, "name": name})).status_code == 404
     assert (await web.send("%2E%2E", "Hi", "ReAct")).status_code in (404, 405, 422)
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=7860, metavar="N", help="(default: 7860)")
     parser.add_argument("--programs", metavar="PATH", help="graph programs (default: a small built-in one)")
-    add_tool_arguments(parser, "")
+    add_tool_arguments(parser, "", workspace="one for each conversation, and workspace for programs")
     add_web_argument(parser)
     add_embedder_argument(parser)
     add_agent_arguments(parser)

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -21,6 +22,7 @@ from agency import AgencyError, ToolError
 from agency._util.text import fix_surrogates
 from agency._util.threads import in_thread
 from agency.cli._web.attachments import Upload
+from agency.cli._web.conversation import Entry
 from agency.cli._web.conversations import Conversations, NotFound
 from agency.cli._web.guard import Guard
 from agency.cli._web.html import draw
@@ -76,7 +78,7 @@ def make_app(conversations: Conversations, systems: Systems, guard: Guard) -> fa
     async def state(id: str = "", since: int = 0) -> dict[str, Any]:
         runs = {id: run for id in conversations.listed if (run := conversations.run_of(id))}
         sidebar = draw("sidebar", reversed(conversations.listed.values()), runs, id)
-        shared = {"boot": boot, "sidebar": sidebar, "running": len(runs)}
+        shared: dict[str, Any] = {"boot": boot, "sidebar": sidebar, "running": len(runs)}
         if id not in conversations.listed:
             return shared
         conversation, run = await conversations.get(id), conversations.run_of(id)
@@ -84,11 +86,13 @@ def make_app(conversations: Conversations, systems: Systems, guard: Guard) -> fa
             "title": conversation.title,
             "system": conversation.system,
             "version": conversation.version,
-            "entries": [[n, draw("entry", entry)] for n, entry in conversation.changed_since(since)],
             "spent": str(conversation.spent),
             "status": run.status if run else "",
             "takesText": run is None or run.takes_text,
         }
+        # Copies, as they are at that version. A long reply is slow to draw, so that is done on a thread.
+        changed = [(number, replace(entry)) for number, entry in conversation.changed_since(since)]
+        shared["conversation"]["entries"] = await in_thread(lambda: _drawn(changed)) if changed else []
         return shared
 
     @app.get("/api/panels/{name}")
@@ -131,10 +135,19 @@ def make_app(conversations: Conversations, systems: Systems, guard: Guard) -> fa
     return app
 
 
+def _drawn(entries: list[tuple[int, Entry]]) -> list[tuple[int, str]]:
+    return [(number, draw("entry", entry)) for number, entry in entries]
+
+
 def _read(folder: Path, name: str) -> bytes:
     """Return one of the files that the panel lists, which leaves out hidden ones such as `.env`."""
-    if not folder.is_dir() or any(part.startswith(".") for part in PurePosixPath(name).parts):
+    if not folder.is_dir() or "\0" in name:
         raise NotFound(f"There is no file {name}.")
+    name = os.path.relpath(
+        os.path.realpath(folder / name), folder.resolve()
+    )  # A link may lead to a hidden one.
+    if any(part.startswith(".") for part in Path(name).parts):
+        raise NotFound("That file is hidden, or outside the workspace.")
     try:
         data = Workspace(folder).read_bytes(name, _LARGEST_DOWNLOAD + 1)
     except ToolError as error:

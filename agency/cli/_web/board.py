@@ -50,8 +50,12 @@ class Board:
         label, text = describe_event(event)
         if event.kind == "message":
             label = event.data["role"]
-            card.busy = label != "assistant" or event.parent is None  # The root works until the run ends.
-            card.status = "thinking" if label != "assistant" else "working" if card.busy else "idle"
+            if label != "assistant":
+                card.status, card.busy = "thinking", True
+            elif event.parent is None:  # The root works until the run ends.
+                card.status, card.busy = "working", True
+            else:
+                card.status, card.busy = "idle", False
             if label == "user":
                 card.prompt = text
         elif event.kind == "verdict":

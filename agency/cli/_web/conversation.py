@@ -7,6 +7,7 @@ from typing import Any
 from agency import TurnRecord
 from agency._util.text import fix_surrogates, format_usd
 from agency.cli._web.board import Board
+from agency.cli._web.history import KEEP_MESSAGES, closed
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Entry:
 
     Attributes:
         kind: "you", "agent", "step", "approval", "note", "error" or "record".
-        label: The heading of a step, an approval or a record.
+        label: The heading of a step, an approval or a record, or the names of a message's files.
         mark: How it stands, such as "cancelled" for a reply or "approved" for a call.
         is_open: A reply that is being written, or a call that waits for approval.
         key: The page's id for a message, which may send it twice.
@@ -63,6 +64,7 @@ class Conversation:
         history: What the system needs to go on, as JSON values. It is replaced, never changed in place.
         is_running: As stored, it shows that the server stopped in the middle of a run.
         version: Grows with each change to an entry, so that the page and the store can take only the changes.
+        reply_at: The length of the history when the latest reply began. It is not stored.
     """
 
     id: str
@@ -74,6 +76,7 @@ class Conversation:
     history: Sequence[Any] = ()
     is_running: bool = False
     version: int = 0
+    reply_at: int | None = None
 
     def add(self, kind: str, text: str, **fields: Any) -> Entry:
         entry = Entry(kind, fix_surrogates(text), **fields)
@@ -90,6 +93,9 @@ class Conversation:
 
     def end_run(self, status: str) -> None:
         """Mark all that was under way with how the run ended."""
+        if self.system in KEEP_MESSAGES:
+            partial = "".join(entry.text for entry in self.entries if entry.is_open and entry.kind == "agent")
+            self.history = closed(self.history, partial, self.reply_at)
         for entry in self.entries:
             if entry.is_open:
                 self.change(entry, is_open=False, mark=status if entry.kind == "agent" else "not run")

@@ -60,7 +60,7 @@ class Conversations:
                 run.give(text, key)
             else:
                 message = await in_thread(lambda: with_files(text, files, conversation, self._systems))
-                conversation.add("you", text, key=key, mark=", ".join(file.name for file in files))
+                conversation.add("you", text, key=key, label=", ".join(file.name for file in files))
                 self._loaded[id] = conversation
                 self.listed[id] = Listed(id, conversation.system, conversation.title)
                 self._runs[id] = run = Run(conversation, message, self._systems, self._store)

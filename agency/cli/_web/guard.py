@@ -12,7 +12,7 @@ from agency._storage.files import write_atomically
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
-_LARGEST_REQUEST = 40 * 2**20
+_LARGEST_REQUEST = 41 * 2**20  # 30 MiB in base64, and a message.
 _COOKIE_SECONDS = 30 * 86400
 _HEADERS = {
     "Content-Security-Policy": (

@@ -1,6 +1,7 @@
 """Drawing the parts of the page. All that a user or a model wrote is text, or Markdown with no HTML."""
 
 import re
+from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +22,7 @@ class _Markdown(MarkdownIt):
 _markdown = _Markdown("js-default", {"html": False, "breaks": True}).disable("image")
 
 
+@lru_cache(maxsize=64)  # The Stored panel is drawn again each second.
 def _as_html(text: str) -> Markup:
     html = _markdown.render(text).replace("<a href=", '<a target="_blank" rel="noreferrer" href=')
     return Markup(html)

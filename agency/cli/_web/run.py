@@ -5,13 +5,14 @@ import logging
 import time
 from contextvars import ContextVar
 
-from agency import AgencyError, Agent, Decline, Event, Message, ToolCall
+from agency import AgencyError, Agent, ContextOverflowError, Decline, Event, Message, ToolCall
 from agency._metering.recorder import Recorder
 from agency._util.text import fix_surrogates, shorten
 from agency.cli._approval import spelled_out
 from agency.cli._report import recording
 from agency.cli._view import describe_event
 from agency.cli._web.conversation import Conversation, Entry, Spending
+from agency.cli._web.history import KEEP_MESSAGES, after_failure
 from agency.cli._web.store import Store
 from agency.cli._web.systems import ROOT_NAMES, Systems
 from agency.systems import Outcome
@@ -49,11 +50,13 @@ class Run:
         self._systems = systems
         self._store = store
         self._spent_before = conversation.spent
+        self._messages_before = len(conversation.history)
         self._recorder: Recorder | None = None
         self._reply: Entry | None = None
         self._answer: asyncio.Future[str] | None = None
         self._one_question = asyncio.Lock()
         self._approvals: dict[int, asyncio.Future[bool | Decline]] = {}  # By the number of the entry.
+        self._put_to_user: dict[str, Entry] = {}  # By the call's id, until it starts.
         self._running_tools = 0
         self._last_event = time.monotonic()
         self._stopped_as = ""
@@ -74,7 +77,9 @@ class Run:
     def status(self) -> str:
         if self.needs_user:
             return "Waiting for your approval." if self._approvals else "Waiting for your answer."
-        doing = "Running a tool" if self._running_tools else "Waiting for the model"
+        doing = "Running a tool" if self._running_tools else "Working"
+        if any(card.status == "thinking" for card in self.conversation.board.cards.values()):
+            doing = "Waiting for the model"
         return f"{doing}: {time.monotonic() - self._last_event:.0f} s"
 
     def give(self, text: str, key: str) -> None:
@@ -114,7 +119,10 @@ class Run:
         if (where := self._systems.place_of_risk(call)) is None:
             return True
         number = len(self.conversation.entries)
-        self.conversation.add("approval", spelled_out(call), label=f"Run this on {where}?", is_open=True)
+        entry = self.conversation.add(
+            "approval", spelled_out(call), label=f"Run this on {where}?", is_open=True
+        )
+        self._put_to_user[call.id] = entry
         self._approvals[number] = self.loop.create_future()
         try:
             return await self._approvals[number]
@@ -125,9 +133,14 @@ class Run:
         conversation = self.conversation
         conversation.board.hear(event)
         self._last_event = time.monotonic()
-        self._running_tools += {"tool_start": 1, "tool_end": -1}.get(event.kind, 0)
+        if event.kind in ("tool_start", "tool_end") and not self._track_tool(event):
+            return
+        if event.kind == "message" and event.parent is None and conversation.system in KEEP_MESSAGES:
+            conversation.history = [*conversation.history, event.data]  # At once, since the server may die.
         if event.kind == "text":
-            self._reply = self._reply or conversation.add("agent", "", is_open=True)
+            if self._reply is None:
+                self._reply = conversation.add("agent", "", is_open=True)
+                conversation.reply_at = len(conversation.history)
             conversation.change(self._reply, text=self._reply.text + event.text)
         elif event.kind == "message" and event.data["role"] == "assistant" and self._reply is not None:
             conversation.change(self._reply, is_open=False)
@@ -140,10 +153,15 @@ class Run:
             label, text = describe_event(event)
             conversation.add("step", shorten(text.strip(), _LONGEST_STEP), label=f"{event.agent} {label}")
 
-    @property
-    def partial(self) -> str:
-        """The text of the reply that is being written."""
-        return "" if self._reply is None else self._reply.text
+    def _track_tool(self, event: Event) -> bool:
+        """Note a tool's start or end, and return whether it is a step to show."""
+        call = event.data["id"]
+        if event.kind == "tool_end":
+            self._running_tools -= 1
+            return True
+        self._running_tools += 1
+        entry = self._put_to_user.pop(call, None)
+        return entry is None or entry.mark == "approved"
 
     async def _run_system(self, message: Message) -> Outcome:
         _current.set(self)
@@ -172,6 +190,9 @@ class Run:
 
     def _end(self, entries: list[Entry]) -> None:
         conversation = self.conversation
+        for entry in self._put_to_user.values():
+            if entry.mark == "approved":
+                conversation.change(entry, mark="approved, but not run")
         if self._work.cancelled():
             if self._stopped_as == "interrupted":
                 conversation.interrupt()
@@ -183,6 +204,11 @@ class Run:
             if not is_expected:
                 logger.error("A run failed.", exc_info=error)
             conversation.end_run("failed")
+            if conversation.system in KEEP_MESSAGES:
+                overflowed = isinstance(error, ContextOverflowError)
+                conversation.history = after_failure(
+                    conversation.history, self._messages_before, overflowed=overflowed
+                )
             conversation.add("error", str(error) if is_expected else repr(error))
         else:
             self._show_outcome(self._work.result(), [e.text for e in entries if e.kind == "agent"])

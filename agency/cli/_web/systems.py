@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from agency import Agent, Decline, Event, Message, Tool, ToolCall
 from agency._metering.backend import describe
@@ -20,7 +20,7 @@ from agency.cli._systems import (
 from agency.cli._tools import DEFAULT_WORKSPACE, can_isolate, code_options, open_built_in_tools, tool_names
 from agency.cli._web.conversation import Conversation
 from agency.providers import LocalEmbedder
-from agency.systems import Outcome, Program, Programs
+from agency.systems import Microagents, Outcome, Program, Programs
 
 # Each system, and the name of the agent at the root of its events.
 ROOT_NAMES = {
@@ -47,9 +47,6 @@ class User(Protocol):
     """What a system needs of the run that shows it."""
 
     agent: Agent | None
-
-    @property
-    def partial(self) -> str: ...
 
     def hear(self, event: Event) -> None: ...
 
@@ -115,37 +112,39 @@ class Systems:
                 approve=user.approve,
                 on_event=user.hear,
             )
-            if system == "Agent":
-                return await _take_turn(agent, conversation, message, user)
-            return await self._run_system(agent, tools, conversation, message.text, user)
+            return await self._run_with(agent, tools, conversation, message, user)
 
-    async def _run_system(
-        self, agent: Agent, tools: Sequence[Tool], conversation: Conversation, text: str, user: User
+    async def _run_with(
+        self, agent: Agent, tools: Sequence[Tool], conversation: Conversation, message: Message, user: User
     ) -> Outcome:
+        text, embedder = message.text, self._embedder
         match conversation.system:
+            case "Agent":
+                return await _run_agent(agent, conversation, message, user)
             case "ReAct":
-                react = make_react(agent, [])
-                react.history = _messages(conversation) or react.history
-                try:
-                    return await react.run(text)
-                finally:
-                    conversation.history = [message.to_dict() for message in react.history]
+                return await _run_react(agent, conversation, text)
             case "Task loop":
-                return await make_task_loop(agent, embedder=self._embedder).run(text)
+                # The same words are another objective where they refer to other files.
+                has_own_files = self.reads_files(conversation) and not self._arguments.workspace
+                name = conversation.id if has_own_files else "tasks"
+                return await make_task_loop(agent, name=name, embedder=embedder).run(text)
             case "Program":
-                options: dict[str, Any] = {"ask_user": user.ask, "embedder": self._embedder}
-                options["workspace"] = self.workspace_of(conversation)
-                options["isolated"] = runs_code(self.programs) and can_isolate()
-                return await make_interpreter(agent, self.programs, **options).run(text)
+                interpreter = make_interpreter(
+                    agent,
+                    self.programs,
+                    ask_user=user.ask,
+                    embedder=embedder,
+                    workspace=self.workspace_of(conversation),
+                    isolated=runs_code(self.programs) and can_isolate(),
+                )
+                return await interpreter.run(text)
             case "Society":
-                return await make_society(
-                    agent, path=self.society_of(conversation), **code_options(tools)
-                ).run(text)
-        team = make_microagents(agent, embedder=self._embedder, **code_options(tools))
-        team.conversation.extend(conversation.history)
-        outcome = await team.run(text)
-        conversation.history = list(team.conversation)
-        return outcome
+                society = make_society(agent, path=self.society_of(conversation), **code_options(tools))
+                return await society.run(text)
+            case "Microagents":
+                team = make_microagents(agent, embedder=embedder, **code_options(tools))
+                return await _run_microagents(team, conversation, text)
+        raise ValueError(f"There is no system {conversation.system!r}.")
 
     def _tool_names(self, system: str) -> list[str]:
         names = ["sandbox", "files"] if system in _WRITE_CODE else []
@@ -158,24 +157,30 @@ def _messages(conversation: Conversation) -> list[Message]:
     return [Message.from_dict(message) for message in conversation.history]
 
 
-async def _take_turn(agent: Agent, conversation: Conversation, message: Message, user: User) -> Outcome:
-    """Run a plain agent. An exchange that ends before the model has said anything is left out."""
-
-    def keep(agent: Agent) -> None:
-        conversation.history = [message.to_dict() for message in agent.messages]
-
+async def _run_agent(agent: Agent, conversation: Conversation, message: Message, user: User) -> Outcome:
     agent = agent.fork(messages=_messages(conversation), conversation=conversation.id)
-    before = conversation.history
     agent.append(message)
     user.agent = agent
     try:
-        answer = await agent.respond(checkpoint=keep)
-    except BaseException:
-        if user.partial or conversation.history is not before:
-            keep(agent)
-        if user.partial:  # The user has read it, and may ask for the rest.
-            conversation.history = [*conversation.history, Message("assistant", user.partial).to_dict()]
-        raise
+        answer = await agent.respond()
     finally:
         user.agent = None
+    conversation.history = [message.to_dict() for message in agent.messages]  # As its memory has trimmed it.
     return Outcome(answer=answer, stop="done", usage=agent.usage, events=())
+
+
+async def _run_react(agent: Agent, conversation: Conversation, text: str) -> Outcome:
+    react = make_react(agent, [])
+    [rules] = react.history
+    react.history = [rules, *_messages(conversation)]
+    outcome = await react.run(text)
+    conversation.history = [message.to_dict() for message in react.history if message.origin != rules.origin]
+    return outcome
+
+
+async def _run_microagents(team: Microagents, conversation: Conversation, text: str) -> Outcome:
+    team.conversation.extend(conversation.history)
+    conversation.history = [*conversation.history, f"User: {text}"]  # In case the run does not end.
+    outcome = await team.run(text)
+    conversation.history = list(team.conversation)
+    return outcome

@@ -4,18 +4,24 @@ const POLL_MS = 400;
 const PANEL_POLL_MS = 1000;
 const HIDDEN_POLL_MS = 3000;
 const READ_TIMEOUT_MS = 15000;
+const TIME_TO_READ_MS = 700;
+
+// The server's own words, or ours. Any other error means that the connection failed.
+class Refusal extends Error {}
 
 const $ = (selector) => document.querySelector(selector);
 const randomId = () => [...crypto.getRandomValues(new Uint8Array(8))].map((n) => n.toString(16).padStart(2, "0")).join("");
 
 const addressed = location.pathname.match(/^\/c\/(\w+)/)?.[1];
-const id = addressed ?? randomId();
+// With its ids, so that a message whose answer was lost is not taken twice after a reload.
+const draft = JSON.parse(sessionStorage.getItem(`draft ${addressed ?? "new"}`)) ?? {};
+const id = addressed ?? draft.id ?? randomId();
 let isNew = !addressed;
 let boot = null;
 let version = 0;
 let takesText = true;
 let isSending = false;
-let messageKey = randomId(); // The same until the text changes, so that a repeated send is taken once.
+let messageKey = draft.key ?? randomId(); // The same until the text changes, so that a repeated send is taken once.
 let panel = "Agents";
 let openAgent = "";
 
@@ -26,7 +32,7 @@ async function call(method, path, body) {
     body: method === "POST" ? JSON.stringify(body ?? {}) : undefined,
     signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : undefined,
   });
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw new Refusal(await response.text());
   return response;
 }
 
@@ -36,7 +42,7 @@ async function act(action) {
     await action();
     $("#problem").hidden = true;
   } catch (error) {
-    showProblem(error instanceof TypeError ? "That did not reach the server. Try again." : error.message);
+    showProblem(error instanceof Refusal ? error.message : "That may not have reached the server. Try again.");
   }
   refresh();
 }
@@ -84,7 +90,7 @@ async function loadState() {
   try {
     state = await (await call("GET", `state?id=${id}&since=${version}`)).json();
   } catch (error) {
-    setText("#offline", error.name === "Error" ? error.message : "The server cannot be reached. Trying again…");
+    setText("#offline", error instanceof Refusal ? error.message : "The server cannot be reached. Trying again…");
     $("#offline").hidden = false;
     return;
   }
@@ -112,7 +118,13 @@ function showConversation(conversation) {
     const entry = entries.children[number] ?? entries.appendChild(document.createElement("div"));
     entry.dataset.number = number;
     entry.innerHTML = html;
+    // A second click on the last approval must not approve this one, which scrolls into its place.
+    for (const button of entry.querySelectorAll("[data-approved]")) {
+      button.disabled = true;
+      setTimeout(() => (button.disabled = false), TIME_TO_READ_MS);
+    }
   }
+  if (!isSending && $(`[data-key="${messageKey}"]`)) clearDraft($("#message").value); // It did arrive.
   version = conversation.version;
   takesText = conversation.takesText;
   document.title = `${conversation.status ? "● " : ""}${conversation.title} - agency`;
@@ -149,20 +161,32 @@ async function loadPanel() {
     const html = await (await call("GET", asked)).text();
     if (asked === path()) draw($("#panel"), html);
   } catch (error) {
-    if (error.name !== "Error") return; // A lost connection is shown under the chat.
+    if (!(error instanceof Refusal)) return; // A lost connection is shown under the chat.
     drawn.delete($("#panel"));
     $("#panel").textContent = error.message;
   }
 }
 
 const draftKey = () => `draft ${isNew ? "new" : id}`;
-const saveDraft = () => sessionStorage.setItem(draftKey(), $("#message").value);
+
+function saveDraft() {
+  const [text, system] = [$("#message").value, $("[name=system]:checked").value];
+  sessionStorage.setItem(draftKey(), JSON.stringify({ id, key: messageKey, text, system }));
+}
+
+function clearDraft(sent) {
+  if ($("#message").value.startsWith(sent)) $("#message").value = $("#message").value.slice(sent.length);
+  $("#files").value = "";
+  $("#problem").hidden = true;
+  messageKey = randomId();
+  saveDraft();
+}
 
 function readFile(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve({ name: file.name, data: reader.result.split(",")[1] ?? "" });
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.onerror = () => reject(new Refusal(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
 }
@@ -172,7 +196,7 @@ async function send() {
   const chosen = [...$("#files").files];
   if (isSending || !takesText || !(text.trim() || chosen.length)) return;
   const large = chosen.find((file) => file.size > 10 * 2 ** 20);
-  if (large) throw new Error(`${large.name} is larger than 10 MiB.`);
+  if (large) throw new Refusal(`${large.name} is larger than 10 MiB.`);
   isSending = $("#send").disabled = true;
   try {
     const system = isNew ? $("[name=system]:checked").value : null;
@@ -181,16 +205,13 @@ async function send() {
   } finally {
     isSending = $("#send").disabled = false;
   }
-  if ($("#message").value.startsWith(text)) $("#message").value = $("#message").value.slice(text.length);
-  $("#files").value = "";
-  messageKey = randomId();
   if (isNew) becomeAddressed();
-  saveDraft();
+  clearDraft(text);
   $("#chat").scrollTop = $("#chat").scrollHeight;
 }
 
 async function remove() {
-  if (!confirm("Delete this conversation, and the files of its own workspace?")) return;
+  if (!confirm("Delete this conversation and its own files? Shared folders and stored objectives stay.")) return;
   await call("DELETE", `conversations/${id}`);
   location.assign("/");
 }
@@ -232,7 +253,9 @@ $("#message").addEventListener("keydown", (event) => {
   event.preventDefault();
   $("#composer").requestSubmit();
 });
-$("#message").value = sessionStorage.getItem(draftKey()) ?? "";
+$("#systems").addEventListener("change", saveDraft);
+$("#message").value = draft.text ?? "";
+for (const choice of document.querySelectorAll("[name=system]")) choice.checked ||= choice.value === draft.system;
 
 const refresh = poll(loadState, POLL_MS);
 const refreshPanel = poll(loadPanel, PANEL_POLL_MS);
