@@ -70,10 +70,11 @@ def describe(tool: ToolSpec) -> str:
 
 
 def needs_fields(tool: ToolSpec, given: str) -> bool:
-    """Whether an input is no object, and cannot stand for the object that the tool takes."""
+    """Whether an input for a tool with several arguments lacks one that it needs, or is no object at all."""
     if len(tool.schema.get("properties", ())) < 2:
         return False
-    if isinstance(json.loads(given) if _is_json(given) else parse_loosely(given), dict):
+    value = json.loads(given) if _is_json(given) else parse_loosely(given)
+    if isinstance(value, dict) and all(name in value for name in tool.schema.get("required", ())):
         return False
     arguments = as_arguments(tool, given)
     return not _is_json(arguments) or bool(SchemaChecker(tool.schema).problems(json.loads(arguments)))

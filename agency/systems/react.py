@@ -19,6 +19,7 @@ from agency import (
     Tool,
     ToolCall,
 )
+from agency._util.text import truncate_to_fit
 from agency.messages import new_call_id
 from agency.systems._arguments import ARGUMENTS, arguments_for
 from agency.systems._forms import ShortText, Text, one_of, output_model
@@ -58,12 +59,17 @@ done, the action is final_answer and the input is the answer.""",
     "repeat": NUDGE,
     "last": """\
 No step is left for this question: {{ question }}
-From the observations so far, give your best answer to it now.""",
+{% if results %}
+The observations were:
+{{ results | join("\\n") }}
+{% endif %}
+Give your best answer to the question now, in words that the user can read.""",
 }
 
 _ORIGIN = "react"
 _FINAL = "final_answer"
 _MAX_IDLE_STEPS = 3
+_QUOTED_CHARS = 2000
 
 
 class ReAct(System):
@@ -150,7 +156,9 @@ class ReAct(System):
         """Ask a fork, so that a follow-up sees the answer and nothing else of this call."""
         steps.is_last = True
         fork = agent.fork(on_event=None, conversation=agent.config.conversation)
-        fork.append(Message("user", self.prompts.render("last", question=run.goal), origin="observation"))
+        results = truncate_to_fit(_results_for_last_question(agent.messages), _QUOTED_CHARS)
+        text = self.prompts.render("last", question=run.goal, results=results)
+        fork.append(Message("user", text, origin="observation"))
         reply = await fork.respond(tool_choice="none", max_steps=1)
         answer = steps.latest.answer
         if answer is None and not self._structured and steps.latest.thought == reply.strip():
@@ -254,6 +262,16 @@ class _Steps:
         except OutputError as error:
             step = Step(error.text)
         return Reply(Message("assistant", step.text), usage=asker.usage), step
+
+
+def _results_for_last_question(messages: Sequence[Message]) -> list[str]:
+    results: list[str] = []
+    for message in messages:
+        if message.role == "user" and message.origin is None:
+            results = []
+        elif message.role == "tool" and not message.is_error and message.text not in results:
+            results.append(message.text)
+    return results
 
 
 def _actions(request: Request) -> list[str]:

@@ -42,7 +42,7 @@ async def test_react_is_nudged_and_then_asked_for_its_best_answer(structured, st
     outcome = await react.run("What is it?")
     assert (outcome.stop, outcome.answer) == ("step_limit", "42")
     assert nudged(client)[:3] == [False, False, True]
-    assert "What is it?" in prompts(client)[-1]
+    assert "What is it?\nThe observations were:\n42\nGive" in prompts(client)[-1]
     if structured:
         assert client.requests[-1].output_schema["properties"]["action"]["const"] == "final_answer"
         assert (await react.run("Again?")).stop == "done"
@@ -76,6 +76,13 @@ async def test_the_call_for_arguments_sees_the_results_so_far(tmp_path):
     agent, client = scripted(filled(thought="Hm.", action="look", input="x"), *SCRIPTS["react"])
     await ReAct(agent, [look, Files(tmp_path)], structured=True).run("Go.")
     assert "The results so far:\n42\n" in prompts(client)[2]
+
+
+async def test_an_object_without_a_required_field_is_asked_for_again(tmp_path):
+    step = filled(thought="Hm.", action="files", input=filled(path="a.txt", content="hi"))
+    agent, _ = scripted(step, *SCRIPTS["react"][1:])
+    await ReAct(agent, [Files(tmp_path)], structured=True).run("Go.")
+    assert (tmp_path / "a.txt").read_text() == "hi"
 
 
 async def test_a_last_call_that_fails_does_not_hide_why_the_run_stopped(caplog):
