@@ -99,3 +99,17 @@ def test_the_evaluation_counts_only_right_results(server, tmp_path):
         *[("wrong", calls) for calls in "1121"],
     ]
     assert "| react | 1 of 5 | 5 | 6 | 60 | 30 |" in ran.stdout
+
+
+def test_the_evaluation_runs_a_plain_agents_tools_on_the_jobs_files(server, tmp_path):
+    def say_the_result(request):
+        return request.body["messages"][-1]["content"]
+
+    total = "sum(int(line.split(',')[1]) for line in open('orders.csv').readlines()[1:])"
+    server.add(
+        calling("python", code="4817 * 263"), say_the_result, calling("python", code=total), say_the_result
+    )
+    find_server("bwrap")
+    env = {"OPENAI_BASE_URL": server.url}
+    ran = run_python(ROOT / "evals/run.py", "openai:m", "--only", "agent", cwd=tmp_path, env=env)
+    assert "| agent | 2 of 2 | 2 | 4 |" in ran.stdout

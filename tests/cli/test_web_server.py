@@ -219,7 +219,7 @@ async def test_files_go_to_the_model_or_the_workspace_and_nowhere_else(web, serv
     await web.ask(B, "", "ReAct", files)
     workspace = web.folder / f".agency/web/{B}/files"
     assert await web.panel("Files", B) == "env up é-2.pdf up é.pdf"
-    assert "(The file up é-2.pdf is in the workspace.)" in server.requests[1].body["messages"][-1]["content"]
+    assert "Its path is: up é-2.pdf)" in server.requests[1].body["messages"][-1]["content"]
     got = await web.call("GET", "/api/files", params={"id": B, "name": "up é-2.pdf"})
     assert (got.content, got.headers["content-disposition"]) == (
         b"two",

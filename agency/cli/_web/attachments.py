@@ -36,7 +36,7 @@ def with_files(text: str, files: Sequence[Upload], conversation: Conversation, s
                 attachments.append(Attachment(file.data, media_type))
             elif systems.reads_files(conversation):
                 name = _put(Workspace(systems.workspace_of(conversation)), file)
-                parts.append(f"(The file {name} is in the workspace.)")
+                parts.append(f"(I attached a file. Its path is: {name})")
             else:
                 parts.append(_quoted(file))
     except ToolError as error:

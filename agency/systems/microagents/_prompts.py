@@ -32,14 +32,14 @@ Choose your next action. Give a short thought on what is needed, then the action
 - {{ tool }}
 {% endfor %}
 {% if "delegate" in actions %}
-- delegate: Hand a part to an agent. Its purpose names a general skill in a few words, and the input is the \
-whole question.
+- delegate: Have an agent work something out. Its purpose names a general skill in a few words, and the \
+input is the whole question.
 {% if agents %}
   These purposes have an agent already: {{ agents | join("; ") }}
 {% endif %}
 {% endif %}
 {% if "answer" in actions %}
-- answer: Finish. The input is the result itself, as whoever asked will read it.
+- answer: Stop, and give a result that you already have. The input is passed on as it is, and nothing is run.
 {% endif %}""",
     "arguments": ARGUMENTS,
     "repeat": NUDGE,
