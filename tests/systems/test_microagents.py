@@ -65,7 +65,7 @@ class Cast:
         step = self.scripts[name].pop(0)
         if isinstance(step, Exception):
             raise step
-        return step
+        return await step() if callable(step) else step
 
 
 def micro(prime, options=None, **scripts):
@@ -197,6 +197,17 @@ def mailing(prime, options=None, **scripts):
     return Microagents(agent, embedder=Words(), starters=False, **options or {}), client, sent
 
 
+def once_sent(sent, reply):
+    """Return a step that waits until another candidate has called the tool."""
+
+    async def step():
+        while not sent():
+            await asyncio.sleep(0)
+        return reply
+
+    return step
+
+
 def send(text):
     return filled(action="send", input=text)
 
@@ -209,7 +220,10 @@ async def test_only_one_racing_candidate_has_side_effects():
 
 async def test_what_a_failed_candidate_did_is_shown_to_the_next_and_not_done_again():
     # The second chooses once before it knows what the first has done, and then again.
-    scripts = {"mail_0": [send("hi"), answer("1")], "mail_1": [send("hello"), send("hi"), answer("5")]}
+    scripts = {
+        "mail_0": [send("hi"), answer("1")],
+        "mail_1": [once_sent(lambda: sent, send("hello")), send("hi"), answer("5")],
+    }
     team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
     outcome = await team.run("Go.")
     assert (outcome.stop, sent, len(of_kind(outcome, "skipped"))) == ("done", ["hi"], 1)
@@ -242,8 +256,11 @@ async def test_failed_helpers_and_a_second_delegation_do_not_repeat_a_side_effec
 
 
 async def test_a_candidate_that_only_answers_cannot_cancel_one_that_is_making_a_change():
-    scripts = {"mail_0": [send("hi"), answer("sent 5")], "mail_1": [answer("nothing sent 5")]}
-    team, client, _ = mailing([delegate("mail"), answer("Done.")], **scripts)
+    scripts = {
+        "mail_0": [send("hi"), answer("sent 5")],
+        "mail_1": [once_sent(lambda: sent, answer("nothing sent 5"))],
+    }
+    team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
     assert of_kind(await team.run("Go."), "tool_end") == ["sent hi"]
     assert "Result: sent 5" in prompts(client)[-1]
 
