@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Literal, Self
 
 from agency._util.checks import check_number, import_extra
@@ -10,7 +11,7 @@ from agency._util.semaphore import FairSemaphore
 from agency.errors import ToolError
 from agency.tools._addresses import AddressRule
 from agency.tools._browser.chromium import Launcher
-from agency.tools._browser.window import Result, Window
+from agency.tools._browser.window import Crashed, Result, Window
 from agency.tools.tool import FunctionTool
 
 _PROMPT = (
@@ -60,6 +61,9 @@ class Browser(FunctionTool):
         match action:
             case "open":
                 checked_url = _checked_url(url)
+                # Once more, since the new tab may have got a process that had died before this call.
+                with suppress(Crashed):
+                    return await self._run(lambda window: window.open(checked_url))
                 return await self._run(lambda window: window.open(checked_url))
             case "read":
                 return await self._run(lambda window: window.read(part))

@@ -27,6 +27,10 @@ _RETRY_CLOSE_SECONDS = 1.0
 Result = str | list[str | Attachment]
 
 
+class Crashed(ToolError):
+    """A tab, or Chromium itself, died during an action."""
+
+
 class Window:
     """The tabs of a running Chromium, and the actions on them. The newest tab is the one that is shown."""
 
@@ -55,18 +59,18 @@ class Window:
             async with asyncio.timeout(self._timeout):
                 return await action(self)
         except TimeoutError:
-            problem = f"Timed out after {self._timeout} s; it may have taken effect."
+            failure, problem = ToolError, f"Timed out after {self._timeout} s; it may have taken effect."
         except Error as error:
             if not _is_fatal(error):
                 raise ToolError(f"Failed: {first_line(error)}") from None
-            problem = "The page crashed or closed."
+            failure, problem = Crashed, "The page crashed or closed."
         try:
             async with asyncio.timeout(CLOSE_SECONDS):
                 await self._close_tabs()
                 await self._context.cookies()  # Fails if Chromium itself is gone.
         except (Error, TimeoutError):
             self.is_broken = True
-        raise ToolError(f"{problem} No page is open now: open a URL.")
+        raise failure(f"{problem} No page is open now: open a URL.")
 
     async def open(self, url: str) -> str:
         from playwright.async_api import Error
