@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from support.helpers import ROOT, calling, run_python
-from support.servers import find_server
+from support.servers import need_bubblewrap
 from support.systems import filled
 
 JOBS = ROOT / "examples/jobs"
@@ -19,7 +19,7 @@ def run_job(server, tmp_path):
     """Run an example, and return the text of the file that it made and what it showed of its work."""
 
     def run_job(example, output, *replies):
-        find_server("bwrap")
+        need_bubblewrap()
         server.add(*replies)
         env = {"OPENAI_BASE_URL": server.url}
         ran = run_python(JOBS / example, "--model", "openai:m", cwd=tmp_path, env=env)
@@ -109,7 +109,7 @@ def test_the_evaluation_runs_a_plain_agents_tools_on_the_jobs_files(server, tmp_
     server.add(
         calling("python", code="4817 * 263"), say_the_result, calling("python", code=total), say_the_result
     )
-    find_server("bwrap")
+    need_bubblewrap()
     env = {"OPENAI_BASE_URL": server.url}
     ran = run_python(ROOT / "evals/run.py", "openai:m", "--only", "agent", cwd=tmp_path, env=env)
     assert "| agent | 2 of 2 | 2 | 4 |" in ran.stdout

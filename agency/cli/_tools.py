@@ -18,6 +18,8 @@ from agency.tools import Bash, Browser, Fetch, Files, Human, Python, Sandbox, mc
 
 DEFAULT_WORKSPACE = "workspace"
 TOOL_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
+# No MCP tool may have one of these names in a system whose agents write code.
+RESERVED_NAMES = (*TOOL_NAMES, "delegate", "answer")
 
 _Folder = str | Path | None
 
@@ -88,7 +90,7 @@ async def open_tools(
     names = _code_tool_names(arguments) if writes_code else tool_names(arguments)
     # Code sees no folder that the user has not asked for: one named "workspace" may hold all of their work.
     shared = arguments.workspace or (DEFAULT_WORKSPACE if has_files or "files" in names else None)
-    taken = [*TOOL_NAMES, "delegate", "answer"] if writes_code else names
+    taken = RESERVED_NAMES if writes_code else names
     async with (
         open_built_in_tools(
             names, workspace=shared, cwd=arguments.workspace, ask=asker(view), code_fetches=writes_code

@@ -12,7 +12,7 @@ from agency.cli._main import parse_arguments
 from agency.systems import Optimization
 
 from support.helpers import ROOT, calling, run_python
-from support.servers import find_server
+from support.servers import need_bubblewrap
 from support.site import api
 from support.systems import action, chain, filled
 
@@ -58,7 +58,7 @@ COMMANDS = ["react", "tasks", "program", "society", "micro"]
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_real_python_works_on_the_workspaces_files_without_asking(command, server, tmp_path):
-    find_server("bwrap")
+    need_bubblewrap()
     (tmp_path / "job").mkdir()
     (tmp_path / "job/in.txt").write_text("hello there")
     words, replies = using(command, "sandbox", {"code": COPY}, tmp_path)

@@ -191,3 +191,17 @@ def results(agent):
 
 def pause(_call=None):
     raise Paused
+
+
+def waiting_function():
+    """Return a function named wait that never returns, and the list of what has happened to it."""
+    steps = []
+
+    async def wait():
+        try:
+            steps.append("called")
+            await asyncio.Event().wait()
+        finally:
+            steps.append("stopped")
+
+    return wait, steps

@@ -12,9 +12,19 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import pytest
 from aiohttp import web
 
+from agency.tools import Python
+
 
 def find_server(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on PATH (.ci/run installs it)")
+
+
+def need_bubblewrap():
+    """It may be installed and still not work, as where user namespaces are restricted."""
+    try:
+        Python(isolated=True)
+    except OSError as error:
+        pytest.skip(f"bubblewrap does not work here (.ci/run installs it): {error}")
 
 
 def is_ready(port, path):

@@ -15,16 +15,15 @@ import pytest
 from agency import BudgetError, ToolError
 from agency.tools import Python, Sandbox, _bubblewrap
 
-from support.helpers import ROOT, until, use
+from support.helpers import ROOT, until, use, waiting_function
+from support.servers import need_bubblewrap
 
 SLEEPERS = "import subprocess\nchildren = [subprocess.Popen(['sleep', '99']) for _ in range({})]\n"
 
 
 def isolated(**options):
-    try:
-        return Python(isolated=True, **options)
-    except OSError as error:
-        pytest.skip(f"bubblewrap does not work here (.ci/run installs it): {error}")
+    need_bubblewrap()
+    return Python(isolated=True, **options)
 
 
 @pytest.fixture(params=[Python, isolated], ids=["open", "isolated"])
@@ -339,15 +338,7 @@ async def test_calls_renew_neither_the_output_limit_nor_the_time_and_their_own_t
 
 
 async def test_cancelling_stops_the_function_and_the_interpreter(make):
-    steps = []
-
-    async def wait():
-        try:
-            steps.append("called")
-            await asyncio.Event().wait()
-        finally:
-            steps.append("stopped")
-
+    wait, steps = waiting_function()
     before = descendants()
     python = make(functions=[wait])
     run = asyncio.create_task(python.execute("wait()"))

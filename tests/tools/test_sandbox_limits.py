@@ -6,7 +6,7 @@ import pytest
 from agency import ToolError
 from agency.tools import Sandbox
 
-from support.helpers import run_code, until
+from support.helpers import run_code, until, waiting_function
 
 LIMIT = 16 * 2**20
 GRID = "grid = [['x' * 1000] * 500] * 1000\n"
@@ -63,15 +63,7 @@ async def test_a_long_exception_message_is_cut():
 
 
 async def test_cancelling_stops_the_function_that_is_being_called_and_the_worker():
-    steps = []
-
-    async def wait():
-        try:
-            steps.append("called")
-            await asyncio.Event().wait()
-        finally:
-            steps.append("stopped")
-
+    wait, steps = waiting_function()
     before = set(psutil.Process().children())
     run = asyncio.create_task(Sandbox(functions=[wait]).execute("wait()"))
     await until(lambda: steps)

@@ -7,7 +7,7 @@ import socket
 from agency._util.checks import import_extra
 from agency.cli._options import add_agent_arguments, add_embedder_argument
 from agency.cli._script import note
-from agency.cli._tools import TOOL_NAMES, add_tool_arguments, add_web_argument, open_mcp_tools
+from agency.cli._tools import RESERVED_NAMES, add_tool_arguments, add_web_argument, open_mcp_tools
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ async def run(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {arguments.port}.")
     with socket.create_server((arguments.host, arguments.port)) as listener, own_folder() as folder:
-        async with open_mcp_tools(arguments.mcp, [*TOOL_NAMES, "delegate", "answer"]) as served:
+        async with open_mcp_tools(arguments.mcp, RESERVED_NAMES) as served:
             systems = Systems(arguments, folder, served)
             port = listener.getsockname()[1]
             token = None if arguments.host in LOOPBACK else stored_token(folder / "token")

@@ -1,6 +1,5 @@
 """Getting the user's files to a system: through its workspace, or else in the message."""
 
-import itertools
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,8 +47,7 @@ def _put(workspace: Workspace, file: Upload) -> str:
     """Save a file without any folder, and under a new name if its own is taken. Return the name."""
     # A Windows path ends a folder at either kind of slash.
     path = PureWindowsPath(PureWindowsPath(one_line(printable(file.name))).name.lstrip(".") or "file")
-    others = (f"{path.stem}-{number}{path.suffix}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([path.name], others) if workspace.create(name, file.data))
+    return workspace.create(path.stem, path.suffix, file.data)
 
 
 def _quoted(file: Upload) -> str:

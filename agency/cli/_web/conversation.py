@@ -93,7 +93,7 @@ class Conversation:
 
     def end_run(self, status: str) -> None:
         """Mark all that was under way with how the run ended."""
-        if self.system in KEEP_MESSAGES:
+        if self.system in KEEP_MESSAGES and status != "done":
             partial = "".join(entry.text for entry in self.entries if entry.is_open and entry.kind == "agent")
             self.history = closed(self.history, partial, self.reply_at)
         for entry in self.entries:

@@ -117,10 +117,10 @@ class ActionLoop:
             owner=agent_run.name,
         )
         key = action_key(tool.name, arguments)
-        if (result := agent_run.withhold(key)) is not None:
+        if (earlier := agent_run.withhold(key)) is not None:
             await agent_run.emit("skipped", f"An earlier attempt made this call of {tool.name}.")
-            return self.prompt("withheld", result=result)
-        outcome = "It was interrupted, and may have taken effect."
+            return self.prompt("withheld", result=earlier)
+        result, outcome = None, "It was interrupted, and may have taken effect."
         try:
             value = await agent_run.run.use(agent_run.name, tool, arguments)
             result = shorten(as_text(value), tool.max_chars)

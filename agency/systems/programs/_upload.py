@@ -1,7 +1,6 @@
 """Zipping some of a workspace's files for the user."""
 
 import io
-import itertools
 import posixpath
 import zipfile
 
@@ -21,5 +20,4 @@ def upload(workspace: Workspace, path: str) -> str:
                 raise ToolError(f"{path} holds more than 100 MiB.")
             archive.writestr(posixpath.relpath(name, posixpath.dirname(path) or "."), content)
     stem = "workspace" if path == "." else posixpath.basename(path)
-    names = (f"{UPLOADS}/{stem}{f'-{number}' * (number > 1)}.zip" for number in itertools.count(1))
-    return next(name for name in names if workspace.create(name, data.getvalue()))
+    return workspace.create(f"{UPLOADS}/{stem}", ".zip", data.getvalue())

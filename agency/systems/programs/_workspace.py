@@ -64,12 +64,16 @@ class Workspace(Files):
         with self._using(path) as file:
             return _no_links.read(file, limit)
 
-    def create(self, path: str, data: bytes) -> bool:
-        """Write a file unless it exists, and return whether it was written."""
-        with self._using(path) as file:
-            if is_new := not file.exists():
-                _no_links.write(file, data, appending=False)
-        return is_new
+    def create(self, stem: str, suffix: str, data: bytes) -> str:
+        """Write a new file, and return its path. If that is taken, a number is added to the stem."""
+        name, number = f"{stem}{suffix}", 1
+        while True:
+            with self._using(name) as file:
+                if not file.exists():
+                    _no_links.write(file, data, appending=False)
+                    return name
+            number += 1
+            name = f"{stem}-{number}{suffix}"
 
     def shell(self, command: str, directory: str) -> tuple[str, str]:
         """Run one command. Return what it printed, and the working directory after it."""
