@@ -149,7 +149,7 @@ class Run:
     ) -> None:
         self.name = agent.name
         self.goal = goal
-        self.client = _SystemClient(agent.config.client)
+        self.client = SystemClient(agent.config.client)
         self.answer = ""
         self.steps_left = max_steps
         self._agent = agent
@@ -164,7 +164,7 @@ class Run:
         options: dict[str, Any] = {
             "client": self.client,
             "on_event": with_parent(self._relay, parent),
-            # Specialists and helpers have clients of their own, which `_SystemClient` does not reach.
+            # Specialists and helpers have clients of their own, which `SystemClient` does not reach.
             "stream": False if self._agent.config.stream is None else self._agent.config.stream,
         } | overrides
         return self._agent.fork(name, **options)
@@ -275,7 +275,7 @@ class Run:
             await call_and_await(self._on_event, event)
 
 
-class _SystemClient:
+class SystemClient:
     """Marks the date in a request, and asks for a whole reply: a stream that breaks cannot be retried."""
 
     def __init__(self, client: Client) -> None:

@@ -90,3 +90,13 @@ async def test_a_learned_example_holds_no_date(set_day):
     [step] = (await optimize(interpreter, ["a"], held_out=["b"], metric=lambda *_: 1)).steps
     assert step.prompt.startswith("Objective: a\n")
     assert "2031" not in step.prompt
+
+
+async def test_a_recording_of_the_optimisers_judge_replays_the_next_day(set_day, tmp_path):
+    async def score(agent):
+        interpreter = Interpreter(agent, Program.parse(chain(action("Speak", "x"))), embedder=Words())
+        return (await optimize(interpreter, ["a"], held_out=["b"])).before
+
+    assert await score(cached(Recordings(tmp_path), *[filled(criticism="", score=9)] * 2)[0]) == 0.9
+    set_day(4)
+    assert await score(cached(Recordings(tmp_path), replay_only=True)[0]) == 0.9

@@ -11,6 +11,7 @@ from agency._util.checks import check_count, check_number
 from agency._util.loops import call_and_await
 from agency._util.text import shorten
 from agency.systems._forms import ShortText, one_of, output_model
+from agency.systems._run import SystemClient
 from agency.systems.programs._examples import Optimization, Step
 from agency.systems.programs.interpreter import Interpreter, ProgramOutcome
 
@@ -96,7 +97,10 @@ class _Trials:
                 raise ValueError(f"A metric must return a number from 0 to 1, not {score!r}.")
             return float(score)
         trace = shorten(outcome.trace, self._interpreter.context_chars)
-        judge = self._judge.fork(messages=(), tools=None, tool_choice=None, stream=None, on_event=None)
+        client = SystemClient(self._judge.config.client)
+        judge = self._judge.fork(
+            client=client, messages=(), tools=None, tool_choice=None, stream=None, on_event=None
+        )
         judge.listen(
             self._interpreter.prompts.render("judge", objective=objective, trace=trace, answer=outcome.answer)
         )
