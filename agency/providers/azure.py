@@ -14,6 +14,7 @@ from agency.errors import AuthError
 from agency.providers._base import DEFAULT_TIMEOUT
 from agency.providers._batches.provider import Batchable
 from agency.providers._hosts import AZURE_QUIRKS
+from agency.providers._http.headers import bearer
 from agency.providers._http.keys import ApiKey, Endpoint
 from agency.providers._wire import chat, responses
 from agency.providers._wire.target import Target
@@ -79,7 +80,8 @@ class Azure(Batchable):
                 'credential="default" is only used with Azure\'s hosts or AZURE_OPENAI_ENDPOINT.'
             )
         self._api_version = api_version
-        self._uses_entra = credential is not None
+        if api_version and credential is None:
+            self._key_headers = _dated_key_headers
         super().__init__(
             location,
             Target(endpoint=location.url, native=True, quirks=AZURE_QUIRKS),
@@ -102,11 +104,6 @@ class Azure(Batchable):
             api.least_poll = 60.0  # Azure asks for no more than one look a minute.
         return api
 
-    def _key_headers(self, key: str) -> dict[str, str]:
-        # The dated API wants a key in a header of its own. An Entra token, which is a JWT, is no key.
-        is_token = self._uses_entra or key.startswith("eyJ")
-        return {"api-key": key} if self._api_version and not is_token else super()._key_headers(key)
-
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         if self.api == "responses":
             return responses, route_path("/responses", self._api_version)
@@ -119,6 +116,11 @@ def route_path(route: str, api_version: str | None, deployment: str | None = Non
         return route
     prefix = f"/deployments/{quote(deployment, safe='')}" if deployment else ""
     return f"{prefix}{route}?api-version={quote(api_version, safe='')}"
+
+
+def _dated_key_headers(key: str) -> dict[str, str]:
+    """The dated API wants a key in a header of its own. An Entra token, which is a JWT, is no key."""
+    return bearer(key) if key.startswith("eyJ") else {"api-key": key}
 
 
 def _token_source(credential: Any, *, dated: bool) -> Callable[[], Awaitable[str]]:

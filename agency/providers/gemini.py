@@ -70,7 +70,8 @@ class Gemini(Hosted):
     def _vendor_headers(self, http_client: Any) -> dict[str, str]:
         return {}
 
-    def _key_headers(self, key: str) -> dict[str, str]:
+    @staticmethod
+    def _key_headers(key: str) -> dict[str, str]:
         return {"x-goog-api-key": key}
 
     def _route(self, request: Request) -> tuple[ModuleType, str]:

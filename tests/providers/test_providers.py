@@ -1,7 +1,9 @@
 """One behaviour suite for every hosted provider, against FakeServer."""
 
 import asyncio
+import gc
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -275,6 +277,17 @@ async def test_one_connection_is_reused_until_it_is_closed(server, name, heard):
             assert server.connections == 1
     await until(lambda: server.connections == 0)
     assert (await client.complete(ask())).message.text == "d"
+
+
+async def test_a_provider_that_is_dropped_is_freed_with_its_connection(server, name):
+    server.add("ok")
+    client = provider(name, server.url)
+    await client.complete(ask())
+    reference = weakref.ref(client)
+    del client
+    gc.collect()
+    assert reference() is None
+    await until(lambda: server.connections == 0)
 
 
 def test_one_provider_serves_many_loops_and_threads(server, name):

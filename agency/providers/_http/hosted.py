@@ -32,6 +32,8 @@ class Hosted(Provider):
 
     _SDK = "openai"
     _KEY_VARIABLES: tuple[str, ...]
+    # Not a method: a session keeps it, and a session that refers to its provider is never freed.
+    _key_headers: Callable[[str], dict[str, str]] = staticmethod(bearer)
 
     def __init__(
         self,
@@ -71,9 +73,6 @@ class Hosted(Provider):
     def _vendor_headers(self, http_client: Any) -> dict[str, str]:
         """Return the headers of every request but the key's, as the vendor's SDK would write them."""
         return self._openai_headers(http_client, trusted=False)
-
-    def _key_headers(self, key: str) -> dict[str, str]:
-        return bearer(key)
 
     async def _prepare(self) -> AbstractAsyncContextManager[object]:
         return self.transport.connection()
