@@ -100,7 +100,8 @@ class Provider(RecordsOwnAttempts, ABC):
     ) -> Reply:
         """Ask, and ask again without each optional feature that the server refuses."""
         target = self._target_for(request)
-        causes: dict[str, Feature | None] = {}  # By the error. If one repeats, the first guess was wrong.
+        # The feature that was blamed for each error. If an error repeats, the later guess replaces the first.
+        causes: dict[str, Feature | None] = {}
         while True:  # Each round leaves out one more of the few features.
             sent = without_refused_files(request, target.refused)
             try:
@@ -110,13 +111,8 @@ class Provider(RecordsOwnAttempts, ABC):
                 if (feature := self._refused_feature(error, request, target)) is None:
                     raise
                 level = logging.WARNING if feature in TOOL_FILES else logging.INFO  # The model sees less.
-                logger.log(
-                    level,
-                    "Asking %r again without the %s. %s",
-                    request.model,
-                    feature.replace("_", " "),
-                    error,
-                )
+                name = feature.replace("_", " ")
+                logger.log(level, "Asking %r again without the %s. %s", request.model, name, error)
                 causes[str(error)] = feature if is_lasting(feature, error) else None
                 target = target.without(feature)
         for cause in filter(None, causes.values()):

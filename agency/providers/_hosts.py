@@ -1,4 +1,4 @@
-"""The other services that speak OpenAI's formats: where each is, which key it takes, and how it differs."""
+"""The other services that speak OpenAI's formats: where each is, and how it differs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,11 @@ class Host:
 
     Attributes:
         url: Its base URL. The variable `<NAME>_BASE_URL` replaces it.
-        key_variable: The environment variable that holds its key.
-        domain: Where that key may go. With none, it may go to `url`.
+        domain: Where the key in the variable `<NAME>_API_KEY` may go. With none, it may go to `url`.
         quirks: How it differs from OpenAI.
     """
 
     url: str
-    key_variable: str
     domain: str | None
     quirks: Quirks = _NO_SEARCH
 
@@ -42,14 +40,14 @@ _DEEPSEEK = Quirks(effort=_deepseek_effort, search=None, needs_reasoning=True)
 _MISTRAL = Quirks(effort=_mistral_effort, search=None, stream_options=False, nine_character_ids=True)
 
 HOSTS = {
-    "openrouter": Host("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "openrouter.ai", _OPENROUTER),
-    "groq": Host("https://api.groq.com/openai/v1", "GROQ_API_KEY", "api.groq.com"),
-    "deepseek": Host("https://api.deepseek.com", "DEEPSEEK_API_KEY", "api.deepseek.com", _DEEPSEEK),
-    "mistral": Host("https://api.mistral.ai/v1", "MISTRAL_API_KEY", "api.mistral.ai", _MISTRAL),
-    "xai": Host("https://api.x.ai/v1", "XAI_API_KEY", "api.x.ai"),
-    "together": Host("https://api.together.xyz/v1", "TOGETHER_API_KEY", "api.together.xyz"),
-    "ollama": Host("http://localhost:11434/v1", "OLLAMA_API_KEY", "ollama.com"),
-    "vllm": Host("http://localhost:8000/v1", "VLLM_API_KEY", None),
+    "openrouter": Host("https://openrouter.ai/api/v1", "openrouter.ai", _OPENROUTER),
+    "groq": Host("https://api.groq.com/openai/v1", "api.groq.com"),
+    "deepseek": Host("https://api.deepseek.com", "api.deepseek.com", _DEEPSEEK),
+    "mistral": Host("https://api.mistral.ai/v1", "api.mistral.ai", _MISTRAL),
+    "xai": Host("https://api.x.ai/v1", "api.x.ai"),
+    "together": Host("https://api.together.xyz/v1", "api.together.xyz"),
+    "ollama": Host("http://localhost:11434/v1", "ollama.com"),
+    "vllm": Host("http://localhost:8000/v1", None),
 }
 
 

@@ -1,7 +1,6 @@
 """Hosted embedding models. Keys, endpoints and errors work as they do for the providers."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -31,8 +30,14 @@ def _report_retry(attempt: int, wait: float, error: TransientError) -> None:
     logger.warning("Embedding attempt %d failed; trying again in %.2f s. %s", attempt, wait, error)
 
 
-class _HostedEmbedder(ABC):
-    def __init__(self, provider: Hosted, model: str, *, batch_size: int, attempts: int) -> None:
+class _HostedEmbedder:
+    """Splits texts into requests, and retries each. By default a request is in OpenAI's format."""
+
+    _path = "/embeddings"
+
+    def __init__(
+        self, provider: Hosted, model: str, *, batch_size: int, attempts: int, dimensions: int | None = None
+    ) -> None:
         if not isinstance(model, str) or not model:
             raise ValueError(f"model must be an embedding model's name, not {model!r}.")
         check_count("batch_size", batch_size)
@@ -40,6 +45,7 @@ class _HostedEmbedder(ABC):
         self.model = model
         self._provider = provider
         self._batch_size = batch_size
+        self._dimensions = dimensions
         self._retries = RetryPolicy(attempts=attempts, base_wait=0.5, max_wait=30)
 
     def __repr__(self) -> str:
@@ -89,17 +95,15 @@ class _HostedEmbedder(ABC):
             )
         return vectors
 
-    @abstractmethod
     async def _request(self, batch: list[str]) -> Any:
         """Make one attempt, and return what should be a list of vectors."""
-
-    async def _request_as_openai(self, path: str, batch: list[str], dimensions: int | None) -> Any:
-        body = without_unset(model=self.model, input=batch, dimensions=dimensions, encoding_format="float")
-        answer = await self._provider.transport.post(self._provider.endpoint + path, body)
+        body = without_unset(
+            model=self.model, input=batch, dimensions=self._dimensions, encoding_format="float"
+        )
+        answer = await self._provider.transport.post(self._provider.endpoint + self._path, body)
         # Some servers leave out an index of 0.
-        return [
-            item["embedding"] for item in sorted(answer["data"], key=lambda item: dict(item).get("index", 0))
-        ]
+        items = sorted(answer["data"], key=lambda item: dict(item).get("index", 0))
+        return [item["embedding"] for item in items]
 
 
 class OpenAIEmbedder(_HostedEmbedder):
@@ -129,14 +133,10 @@ class OpenAIEmbedder(_HostedEmbedder):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         provider = OpenAI(api_key=api_key, base_url=base_url, timeout=timeout, headers=headers)
-        super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
-        self._dimensions = dimensions
-        # Gemini's compatible endpoint ends so, behind a gateway too.
+        super().__init__(provider, model, batch_size=batch_size, attempts=attempts, dimensions=dimensions)
+        # Gemini's compatible endpoint is known by its path, which stays the same behind a gateway.
         if urlsplit(provider.endpoint).path.endswith("/v1beta/openai") or "gemini-embedding" in model:
             self._batch_size = min(batch_size, _LARGEST_GEMINI_BATCH)
-
-    async def _request(self, batch: list[str]) -> Any:
-        return await self._request_as_openai("/embeddings", batch, self._dimensions)
 
 
 class AzureEmbedder(_HostedEmbedder):
@@ -164,13 +164,8 @@ class AzureEmbedder(_HostedEmbedder):
             timeout=timeout,
             headers=headers,
         )
-        super().__init__(provider, model, batch_size=batch_size, attempts=attempts)
-        self._api_version = api_version
-        self._dimensions = dimensions
-
-    async def _request(self, batch: list[str]) -> Any:
-        path = route_path("/embeddings", self._api_version, deployment=self.model)
-        return await self._request_as_openai(path, batch, self._dimensions)
+        super().__init__(provider, model, batch_size=batch_size, attempts=attempts, dimensions=dimensions)
+        self._path = route_path("/embeddings", api_version, deployment=model)
 
 
 class HuggingFaceEmbedder(_HostedEmbedder):

@@ -102,7 +102,7 @@ class HuggingFace(Hosted):
         if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
             return await session.exchange(self.endpoint, to_json(body), reader, writer)
-        key = await session.key()
+        key = await session.key.ask()
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
         future = asyncio.run_coroutine_threadsafe(
             self._generate(request, body, reader, key), background_loop()

@@ -91,9 +91,6 @@ class OpenAI(Batchable):
                 return location, Target(endpoint=location.url, native=True, quirks=AZURE_QUIRKS)
         return location, Target(endpoint=location.url, native=False, quirks=quirks_at(location.url))
 
-    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
-        return self._openai_headers(http_client, trusted=self._location.trusted)
-
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         return (chat, "/chat/completions") if self.api == "chat" else (responses, "/responses")
 
@@ -103,7 +100,7 @@ class Compatible(OpenAI):
 
     def __init__(self, service: str, **arguments: Any) -> None:
         self.service = service
-        self._KEY_VARIABLES = (HOSTS[service].key_variable,)
+        self._KEY_VARIABLES = (f"{service.upper()}_API_KEY",)
         super().__init__(**arguments)
 
     def __repr__(self) -> str:
@@ -118,6 +115,3 @@ class Compatible(OpenAI):
             domains=[host.domain] if host.domain else [],
         )
         return location, Target(endpoint=location.url, native=False, quirks=host.quirks)
-
-    def _vendor_headers(self, http_client: Any) -> dict[str, str]:
-        return self._openai_headers(http_client, trusted=False)

@@ -24,8 +24,8 @@ from support.servers import serving
 
 @pytest.mark.parametrize("service", HOSTS)
 async def test_a_host_s_key_goes_only_to_its_own_endpoint(server, service, monkeypatch):
-    for name, host in HOSTS.items():
-        monkeypatch.setenv(host.key_variable, f"key-of-{name}")
+    for name in HOSTS:
+        monkeypatch.setenv(f"{name.upper()}_API_KEY", f"key-of-{name}")
     for variable in ("OPENAI_API_KEY", "OPENAI_ORG_ID"):
         monkeypatch.setenv(variable, "of-openai")
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)

@@ -13,7 +13,7 @@ from agency.errors import AgencyError, RequestError, TransientError
 from agency.providers._http.headers import hide_secrets
 from agency.providers._http.session import connection_failure, from_json, status_failure
 from agency.providers._wire.common import Json
-from agency.providers._wire.failures import failure
+from agency.providers._wire.failures import billable, failure
 from agency.record import Batch
 
 # What became of a line, in a form that can be stored: {"reply": body}, {"error": body, "status": number
@@ -107,9 +107,8 @@ class BatchApi(ABC):
             raise (cause if isinstance(cause, AgencyError) else connection_failure(url, cause)) from None
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             broken = TransientError if isinstance(error, ValueError) else RequestError
-            unreadable = broken(f"{url} did not answer as a batch API does ({type(error).__name__}).")
-            unreadable.billable = True
-            raise unreadable from None
+            message = f"{url} did not answer as a batch API does ({type(error).__name__})."
+            raise billable(broken(message)) from None
 
 
 def line_id(tag: str, number: int) -> str:

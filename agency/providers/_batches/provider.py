@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from agency.client import Reply, Request
 from agency.providers._http.hosted import Hosted
-from agency.providers._http.keys import NO_KEY, Key
+from agency.providers._http.keys import NO_KEY
 from agency.providers._sink_writer import SinkWriter
 from agency.providers._wire.reader import BaseReader
 from agency.providers._wire.target import Target
@@ -56,7 +56,7 @@ class Batchable(Hosted):
         key = self._key()
 
         async def sign(request: httpx2.Request) -> None:
-            secret = (key if isinstance(key, Key) else await key.ask()).reveal()
+            secret = (await key.ask()).reveal()
             kept = {name: request.headers[name] for name in _ABOUT_THE_BODY if name in request.headers}
             request.headers = httpx2.Headers(self._key_headers_for(key)(secret) | headers | kept)
 

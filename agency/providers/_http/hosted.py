@@ -72,7 +72,13 @@ class Hosted(Provider):
 
     def _vendor_headers(self, http_client: Any) -> dict[str, str]:
         """Return the headers of every request but the key's, as the vendor's SDK would write them."""
-        return self._openai_headers(http_client, trusted=False)
+        client = self._sdk.AsyncOpenAI(
+            api_key=NO_KEY.reveal(), base_url=self.endpoint, http_client=http_client
+        )
+        # The SDK would send OpenAI's variables to any host. Here they go only where OpenAI's key may go.
+        trusted = self._location.trusted and "OPENAI_API_KEY" in self._KEY_VARIABLES
+        private = ("openai-organization", "openai-project")
+        return sdk_headers(client, "OPENAI_CUSTOM_HEADERS", trusted=trusted, private=private)
 
     async def _prepare(self) -> AbstractAsyncContextManager[object]:
         return self.transport.connection()
@@ -112,6 +118,7 @@ class Hosted(Provider):
         return Session(sender, key)
 
     def _key_headers_for(self, key: Key | KeyFunction) -> Callable[[str], dict[str, str]]:
+        """Send no placeholder key if one of the user's own headers carries the key."""
         return (lambda _: {}) if key is NO_KEY and self._headers.have_key else self._key_headers
 
     def _key(self) -> Key | KeyFunction:
@@ -124,14 +131,6 @@ class Hosted(Provider):
     def _ambient_key(self) -> Key | None:
         keys = (key_from(os.environ.get(variable)) for variable in self._KEY_VARIABLES)
         return next((key for key in keys if key is not None), None)
-
-    def _openai_headers(self, http_client: Any, *, trusted: bool) -> dict[str, str]:
-        """By itself, the `openai` SDK would send OpenAI's variables to any host."""
-        client = self._sdk.AsyncOpenAI(
-            api_key=NO_KEY.reveal(), base_url=self.endpoint, http_client=http_client
-        )
-        private = ("openai-organization", "openai-project")
-        return sdk_headers(client, "OPENAI_CUSTOM_HEADERS", trusted=trusted, private=private)
 
 
 def url_of(sdk_client: Any, sdk: str, **others: object) -> str:

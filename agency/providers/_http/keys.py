@@ -24,6 +24,10 @@ class Key:
             raise AuthError("The API key holds a line break or a character outside ASCII. Copy it again.")
         return self._value
 
+    async def ask(self) -> "Key":
+        """Return itself, so that a caller need not tell it from a `KeyFunction`."""
+        return self
+
 
 # The SDKs look for credentials of their own when given none, so a server that needs no key gets this.
 NO_KEY = Key("none")

@@ -1,10 +1,13 @@
-"""The two ways to send a request: straight to an SDK's transport, or through a user's own SDK client."""
+"""The two ways to send a request: straight to an SDK's transport, or through a user's own SDK client.
+
+In both, `send` posts a body and returns the response with its own body unread, whatever its status.
+"""
 
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import lru_cache
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import httpx2
 import pydantic_core
@@ -15,14 +18,6 @@ from agency.providers._http.keys import Key
 _STREAM_IDLE_TIMEOUT = 300.0
 _CONNECT_TIMEOUT = 30.0
 _KEEPALIVE = 15.0  # aiohttp's own default. With httpx's 5 s, a slow tool would cost a new TLS handshake.
-
-
-class Sender(Protocol):
-    async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
-        """Post a body, and return the response with its own body unread, whatever its status."""
-        ...
-
-    async def aclose(self) -> None: ...
 
 
 def max_connections() -> int:
@@ -68,7 +63,9 @@ class DirectSender:
         self._headers = basics | dict(headers(self._http))
         self._key_headers = key_headers
         self._signed: tuple[Key, httpx2.Headers] | None = None
-        self._extensions = {s: {"timeout": _timeout(idle_timeout, stream=s).as_dict()} for s in (False, True)}
+        self._extensions = {
+            stream: {"timeout": _timeout(idle_timeout, stream=stream).as_dict()} for stream in (False, True)
+        }
 
     async def send(self, url: str, content: bytes, key: Key, *, stream: bool) -> httpx2.Response:
         if self._signed is None or self._signed[0] is not key:
@@ -145,12 +142,10 @@ class ClientSender:
             return cause
         if isinstance(cause, RuntimeError) and "closed" in str(cause):
             return RequestError(f"The sdk_client is closed, or belongs to another event loop. {cause}")
+        if isinstance(error, self._sdk.APITimeoutError):
+            return httpx2.ReadTimeout("")
         if is_broken:
-            return (
-                httpx2.ReadTimeout("")
-                if isinstance(error, self._sdk.APITimeoutError)
-                else httpx2.ReadError("")
-            )
+            return httpx2.ReadError("")
         # Each cloud's library has its own errors for missing credentials.
         return AuthError(f"The sdk_client could not make the request: {error!r}")
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 import httpx2
@@ -15,9 +15,9 @@ from agency.client import Reply
 from agency.errors import AgencyError, IncompleteReplyError, RequestError, TransientError
 from agency.providers._http.headers import hide_secrets
 from agency.providers._http.keys import Key, KeyFunction
-from agency.providers._http.senders import Sender, max_connections
+from agency.providers._http.senders import ClientSender, DirectSender, max_connections
 from agency.providers._sink_writer import SinkWriter
-from agency.providers._wire.failures import failure
+from agency.providers._wire.failures import billable, failure
 from agency.providers._wire.reader import BaseReader
 
 T = TypeVar("T")
@@ -34,28 +34,19 @@ _CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionRes
 class Session:
     """One event loop's connections.
 
-    Args:
-        sender: Sends each request.
-        key: The key, or what gives it.
-
     Attributes:
+        key: The key, or the function that gives it.
         connection_slots: Calls wait here for a connection, before their time limits start.
     """
 
-    def __init__(self, sender: Sender, key: Key | KeyFunction) -> None:
-        self._sender = sender
-        self._key = key
-        self._is_llama_server = False
+    def __init__(self, sender: DirectSender | ClientSender, key: Key | KeyFunction) -> None:
+        self.key = key
         self.connection_slots = asyncio.Semaphore(max_connections())
+        self._sender = sender
+        self._is_llama_server = False
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def aclose(self) -> None:
         await self._sender.aclose()
-
-    async def key(self) -> Key:
-        return self._key if isinstance(self._key, Key) else await self._key.ask()
 
     async def exchange(self, url: str, content: bytes, reader: BaseReader, writer: SinkWriter) -> Reply:
         """Send a body, and read the reply, whether or not the server streams it."""
@@ -69,14 +60,14 @@ class Session:
 
     async def _send(self, url: str, content: bytes, *, stream: bool) -> httpx2.Response:
         try:
-            key = await self.key()
+            key = await self.key.ask()
             try:
                 response = await self._sender.send(url, content, key, stream=stream)
             except _BROKEN as error:
                 if not (self._is_llama_server and isinstance(_cause(error), _CLOSED)):
                     raise
-                # It closes a connection after each stream, having said that it would keep it. So a request
-                # that follows at once, as after a quick tool, finds the connection dead.
+                # llama-server closes a connection after each stream, having said that it would keep it. So a
+                # request that follows at once, as after a quick tool, finds the connection closed.
                 response = await self._sender.send(url, content, key, stream=stream)
         except _BROKEN as error:
             raise connection_failure(url, error) from None
@@ -129,6 +120,7 @@ def read_document(url: str, document: Any, reader: BaseReader) -> Reply:
 
 
 def _note_spending(error: AgencyError, reader: BaseReader, *, is_whole: bool) -> None:
+    """Tell a budget, through the error, what the failed attempt may cost."""
     error.billable |= reader.has_output  # The model had begun, whatever then went wrong.
     if reader.usage_is_final and is_whole:
         error.usage = reader.usage
@@ -145,7 +137,7 @@ async def _read_json(url: str, response: httpx2.Response, limit: int) -> Any:
         return from_json(content)
     except (ValueError, RecursionError):
         if not content.strip() or content.lstrip().startswith(b"{"):
-            raise _billable(TransientError(f"{url} sent an empty or broken JSON body.")) from None
+            raise billable(TransientError(f"{url} sent an empty or broken JSON body.")) from None
         kind = response.headers.get("content-type", "something else")
         raise RequestError(f"{url} answered with {kind}, not JSON. Check base_url.") from None
 
@@ -210,19 +202,14 @@ def from_json(text: str | bytes) -> Any:
 
 def _unreadable(url: str, error: Exception) -> AgencyError:
     if isinstance(error, json.JSONDecodeError):
-        return _billable(TransientError(f"{url} sent an event that is not JSON."))
-    return _billable(
+        return billable(TransientError(f"{url} sent an event that is not JSON."))
+    return billable(
         RequestError(f"{url} did not answer in the expected format ({error!r}). Check base_url and api.")
     )
 
 
 def _too_large(url: str, limit: int) -> AgencyError:
-    return _billable(RequestError(f"{url} sent a reply of more than {limit // 2**20} MiB."))
-
-
-def _billable(error: AgencyError) -> AgencyError:
-    error.billable = True
-    return error
+    return billable(RequestError(f"{url} sent a reply of more than {limit // 2**20} MiB."))
 
 
 def status_failure(response: httpx2.Response, content: bytes) -> AgencyError:
@@ -246,7 +233,7 @@ def _cause(error: BaseException) -> BaseException:
 def connection_failure(url: str, error: BaseException) -> AgencyError:
     error = _cause(error)
     if isinstance(error, aiohttp.SocketTimeoutError | httpx2.ReadTimeout):
-        return _billable(TransientError(f"{url} was silent for longer than idle_timeout."))
+        return billable(TransientError(f"{url} was silent for longer than idle_timeout."))
     if isinstance(error, aiohttp.ClientSSLError):
         return RequestError(f"Could not make a secure connection to {url}; check base_url. {error}")
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError | httpx2.ConnectError):
@@ -254,4 +241,4 @@ def connection_failure(url: str, error: BaseException) -> AgencyError:
         return TransientError(
             f"Could not connect to {url} ({reason}). Check base_url and that the server is up."
         )
-    return _billable(TransientError(f"The connection to {url} broke ({type(error).__name__})."))
+    return billable(TransientError(f"The connection to {url} broke ({type(error).__name__})."))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from agency._util.loops import PerLoop
@@ -16,7 +17,7 @@ class Transport:
     """Keeps a `Session` for each event loop."""
 
     def __init__(self, open_session: Callable[[], "Session"], timeout: float) -> None:
-        self._open_session = open_session
+        self._open_session = lambda: aclosing(open_session())
         self._timeout = timeout
         self._sessions: PerLoop[Session] = PerLoop()
 
@@ -40,9 +41,9 @@ class Transport:
 
 
 class _Connection:
-    """Every call enters one, and `asynccontextmanager` is several times slower than a class."""
+    """Holds one of a session's connection slots. It is a class because `asynccontextmanager` is slower."""
 
-    def __init__(self, sessions: "PerLoop[Session]", open_session: Callable[[], "Session"]) -> None:
+    def __init__(self, sessions: "PerLoop[Session]", open_session: Callable[[], "aclosing[Session]"]) -> None:
         self._sessions = sessions
         self._open_session = open_session
 

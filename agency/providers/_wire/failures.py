@@ -46,9 +46,7 @@ def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] 
     said = f"The server said (HTTP {status}): {message}" if status else f"The server said: {message}"
 
     if _SLIP_CODE.search(code):
-        slip = TransientError(f"The model wrote an unusable reply. {said}")
-        slip.billable = True
-        return slip
+        return billable(TransientError(f"The model wrote an unusable reply. {said}"))
     if status == 402 or _BILLING_CODE.search(code) or _BILLING_TEXT.search(words):
         return BillingError(f"The account cannot pay; check its balance and spending limits. {said}")
     if status == 403 and (metadata.keys() & {"reasons", "flagged_input"} or "requires moderation" in words):
@@ -73,6 +71,12 @@ def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] 
     if status is not None and (status in (404, 405) or status < 400):
         return RequestError(f"Nothing was found; check base_url and the model's name. {said}")
     return RequestError(f"The request was rejected. {said}")
+
+
+def billable(error: AgencyError) -> AgencyError:
+    """Mark an error as that of an attempt which the vendor may bill."""
+    error.billable = True
+    return error
 
 
 def _is_transient(status: int | None, code: str, should_retry: str | None) -> bool:
