@@ -2,6 +2,7 @@
 
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,15 @@ from agency import (
     Budget,
     BudgetError,
     Cached,
+    Citation,
     DiskCache,
+    MemoryCache,
     Message,
     Quota,
     RateLimiting,
     Recordings,
     RedisCache,
+    Reply,
     Request,
     Spent,
     ToolCall,
@@ -33,9 +37,10 @@ from agency.systems import Microagents, Optimization, Society, TaskLoop
 from agency.temporal._payloads import decode
 from agency.temporal._store import PayloadStore
 from agency.testing import ScriptedClient
+from agency.tools import WebSearch
 from agency.vectors import ChromaStore, SQLiteStore
 
-from support.helpers import ask, run_python
+from support.helpers import ask, run_python, texts
 from support.systems import Words, action, chain, filled, interpreting, of_kind, prompts, scripted
 
 HISTORY = (
@@ -57,6 +62,17 @@ REQUEST = Request(
     sample=2,
 )
 OPTIMISED = chain(action("Speak", prompt="Tell"))
+PICTURE = Attachment(b"\x89PNG", "image/png")
+SEARCH = Request(messages=[Message("user", "Café?")], tools=[WebSearch()], effort="low")
+SEARCHED = Reply(
+    Message(
+        "assistant", "Here.", attachments=[PICTURE], citations=[Citation("https://a.test", "Menu", "☕")]
+    ),
+    finish="unfinished",
+    usage=Usage(7, 2, cache_write_tokens=3, cache_write_1h_tokens=3, web_searches=1),
+    reported_usd=0.25,
+    tier="priority",
+)
 
 
 def provider():
@@ -64,9 +80,34 @@ def provider():
     return OpenAI(base_url="http://127.0.0.1:9/v1", model="m", params={"top_p": 1})
 
 
+def dated(today):
+    return ask(f"Today is {today}. Which day is it?", today=today)
+
+
+def team(client, **options):
+    """Triage hands off to billing, whose helper is a clerk."""
+
+    def receipt() -> list:
+        """Show the receipt."""
+        return ["Paid.", PICTURE]
+
+    def refund(euros: int) -> str:
+        """Pay back."""
+        return f"Refunded {euros} €."
+
+    clerk = Agent("clerk", client=client, tools=[refund]).as_tool("Refunds.", share_approve=True)
+    billing = Agent("billing", client=client, tools=[receipt, clerk])
+    return Agent("triage", client=client, tools=[billing.as_handoff("Payments.")], **options)
+
+
 @pytest.fixture
 def stored(tmp_path):
     return shutil.copytree(Path(__file__).with_name("stored") / "1", tmp_path / "copy")
+
+
+@pytest.fixture
+def stored_0_2(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("stored") / "0.2", tmp_path / "0.2")
 
 
 def test_a_history(stored):
@@ -74,6 +115,20 @@ def test_a_history(stored):
     agent.load(stored / "history.json")
     assert (agent.messages, agent.config.conversation) == (HISTORY, "child")
     assert [name for name, _ in agent.config.ancestors] == ["parent"]
+
+
+async def test_a_history_of_version_2_goes_on_inside_a_helper_of_a_specialist(stored_0_2):
+    client = ScriptedClient("Done.", "Remboursé.")
+    agent = team(client)
+    agent.load(stored_0_2 / "history.json")
+    assert (len(agent.messages), agent.active) == (9, "billing")
+    assert (agent.messages[1], agent.messages[6].attachments) == (SEARCHED.message, (PICTURE,))
+    assert agent.messages[8] == Message("user", "In French.", origin="steer")
+    assert list(agent.awaiting) == [ToolCall("c3.clerk.c4", "refund", '{"euros": 5}')]
+    assert await agent.respond() == "Remboursé."
+    clerk, billing = (texts(request.messages) for request in client.requests)
+    assert clerk == ["Refund 5 €.", "", "Refunded 5 €."]
+    assert ("Refund 5 €." in billing[-2], billing[-1]) == (True, "In French.")
 
 
 @pytest.mark.parametrize("kind", ["disk", "recordings", pytest.param("redis", marks=pytest.mark.integration)])
@@ -90,6 +145,39 @@ async def test_a_cache(stored, kind, request):
     async with Cached(provider(), cache, replay_only=True) as client:
         reply = await client.complete(REQUEST)
     assert (reply.message, reply.usage) == (HISTORY[-1], Usage(7, 2, reasoning_tokens=1))
+
+
+async def test_cache_entries_with_the_fields_of_release_0_2(stored_0_2):
+    async with Cached(provider(), Recordings(stored_0_2 / "recordings"), replay_only=True) as client:
+        assert await client.complete(SEARCH) == replace(SEARCHED, cached=True)
+        assert (await client.complete(ask("Refuse."))).finish == "refusal"
+        assert (await client.complete(dated("Tuesday, 2031-03-04"))).message.text == "Monday."
+
+
+async def test_a_rejected_entry_and_one_of_another_day_are_misses(stored_0_2, monkeypatch):
+    cache, live = MemoryCache(), provider()
+    for entry in (stored_0_2 / "recordings").iterdir():
+        await cache.set(entry.stem, entry.read_text(encoding="utf-8"))
+    monkeypatch.setattr(live, "complete", ScriptedClient(default="New.").complete)
+    requests = [ask("Refuse."), dated("Monday, 2031-03-03"), dated("Tuesday, 2031-03-04")]
+    async with Cached(live, cache) as client:
+        replies = [await client.complete(request) for request in requests]
+    assert [reply.message.text for reply in replies] == ["New.", "Monday.", "New."]
+
+
+@pytest.mark.parametrize("kind", ["file", pytest.param("redis", marks=pytest.mark.integration)])
+async def test_a_budget_whose_sharer_died_with_a_call_in_flight(stored_0_2, kind, request):
+    store = stored_0_2 / "limits.db"
+    if kind == "redis":
+        import redis
+
+        with redis.Redis.from_url(store := request.getfixturevalue("redis_url")) as server:
+            server.set("agency:budget:all", (stored_0_2 / "redis-budget.json").read_bytes())
+    async with Budget(ScriptedClient("ok"), calls=3, store=store, name="all") as budget:
+        assert budget.spent == Spent(calls=2, tokens=64, usd=0)
+        await budget.complete(ask())
+        with pytest.raises(BudgetError):
+            await budget.complete(ask())
 
 
 async def test_a_budget_and_a_quota(stored):
@@ -141,6 +229,16 @@ def test_the_output_of_map_counts_as_done(name, tmp_path):
     assert result.stdout == "There is nothing to send.\n"
 
 
+def test_a_map_job_remembers_where_its_batches_are(stored_0_2, server):
+    for name in ("batches.db", "batches.json"):
+        (stored_0_2 / name).rename(stored_0_2 / f".out.csv.{name}")
+    (stored_0_2 / "in.csv").write_text("text\nTea?\n")
+    flags = ["--prompt", "{{ text }}", "--out", "out.csv", "--batch", "--model", "openai:m"]
+    result = run_python("-m", "agency", "map", "in.csv", *flags, "--base-url", server.url, cwd=stored_0_2)
+    assert (result.returncode, server.requests) == (1, [])
+    assert "Go back to 'http://127.0.0.1:9/v1'" in result.stderr
+
+
 async def test_a_task_loop_resumes(stored):
     agent, client = scripted("Juice.", filled(lacking="-", met=True, tasks=[]), "Both.")
     loop = TaskLoop(agent, path=stored / "systems.db", embedder=Words(size=16))
@@ -165,6 +263,14 @@ async def test_an_optimization_still_fits_its_node(stored):
     interpreter, client = interpreting(OPTIMISED, "New.", optimization=found)
     await interpreter.run("Go.")
     assert (found.before, client.requests[0].messages[1]) == (1, Message("assistant", "Old."))
+
+
+async def test_an_optimization_with_the_usage_of_release_0_2(stored_0_2):
+    found = Optimization.load(stored_0_2 / "optimization.json")
+    interpreter, client = interpreting(OPTIMISED, "New.", optimization=found)
+    await interpreter.run("Go.")
+    assert found.usage == Usage(9, 3, web_searches=3)
+    assert client.requests[0].messages[1] == Message("assistant", "Olé.")
 
 
 async def test_microagents(stored):
