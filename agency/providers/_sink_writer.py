@@ -45,10 +45,8 @@ class SinkWriter:
             message = replace(message, text=message.text[:end], tool_calls=(), provider_data=None)
             reply = replace(reply, message=message, finish="stop")
         if self._sink is not None:
-            rest, reasoning = (
-                _unsent(message.text, self._sent),
-                _unsent(message.reasoning or "", self._reasoning),
-            )
+            rest = _unsent(message.text, self._sent)
+            reasoning = _unsent(message.reasoning or "", self._reasoning)
             if rest or reasoning:
                 await self._sink(Delta(rest, reasoning=reasoning))
         return reply
@@ -72,6 +70,6 @@ class SinkWriter:
 
 
 def _unsent(whole: str, pieces: list[str]) -> str:
-    """If a server's final text differs from what it streamed, no part of it is sent again."""
+    """Return the text that follows what was streamed, or nothing if the final text begins differently."""
     sent = "".join(pieces)
     return whole.removeprefix(sent) if whole.startswith(sent) else ""

@@ -59,7 +59,7 @@ class LocalEmbedder:
             finally:
                 _at_work.remove(os.getpid())
 
-        if set(_at_work) - {os.getpid()}:  # That thread's locks are held here for ever.
+        if set(_at_work) - {os.getpid()}:  # A thread of the parent held locks that nothing here will release.
             raise AgencyError(
                 "LocalEmbedder cannot run in a process that was forked while it was at work. Fork when it is "
                 "idle, or use multiprocessing's 'spawn' start method."

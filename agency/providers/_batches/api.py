@@ -116,7 +116,7 @@ def line_id(tag: str, number: int) -> str:
 
 
 async def json_lines(response: httpx2.Response) -> AsyncIterator[Any]:
-    """Only a line feed ends a line. httpx would also split at U+2028, which a model's text may hold."""
+    """Yield each line's JSON. httpx's `aiter_lines` also splits at U+2028, which a model's text may hold."""
     rest = b""
     async for chunk in response.aiter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

@@ -78,7 +78,7 @@ class OpenAIBatches(BatchApi):
 
 
 def _route(path: str) -> str:
-    """A line names the plain route, without the deployment and the version of Azure's dated API."""
+    """Return the route that a line names: it lacks the deployment and the version of Azure's dated API."""
     return "/v1/responses" if path.startswith("/responses") else "/v1/chat/completions"
 
 

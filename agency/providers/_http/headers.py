@@ -36,7 +36,7 @@ class UserHeaders:
 
 
 def hide_secrets(error: AgencyError, headers: Mapping[str, str]) -> None:
-    """Hide what a request's headers held, if the server repeated it. A very short key could match prose."""
+    """Mask the headers' secrets in an error's text. A very short one is left, as it could match any word."""
     for name, value in headers.items():
         secret = _SCHEME.sub("", value)
         if _SECRET_NAME.search(name) and len(secret) >= 6:

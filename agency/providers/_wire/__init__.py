@@ -1,1 +1,1 @@
-"""The wire formats. Each module has `encode(request, target)` and a `Reader`, and does no I/O."""
+"""The wire formats. Each has `encode(request, target)` and a `Reader`, and does no I/O."""

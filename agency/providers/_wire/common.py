@@ -1,4 +1,4 @@
-"""What the formats share in writing a request."""
+"""What the formats share in writing a request, and in reading the optional fields of a reply."""
 
 import json
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def hosted_tools(request: Request, target: Target, forms: Mapping[str, Json | No
 
 
 def effort_for(request: Request, target: Target) -> Effort | None:
-    """A model that cannot stop thinking is asked to think little."""
+    """Return the effort to send. A model that has refused "none" is asked for "low"."""
     return "low" if request.effort == "none" and "effort_none" in target.refused else request.effort
 
 
@@ -70,7 +70,7 @@ def with_params(body: Json, params: Mapping[str, Any]) -> Json:
 
 
 def arguments_object(arguments: str) -> Json:
-    """A call's arguments must go back as an object, even if the model wrote something else."""
+    """Return a call's arguments as the object that servers require, whatever the model wrote."""
     value = _parsed(arguments or "{}")
     if not isinstance(value, dict):  # Such as a Python dict, which the tool was given.
         value = _parsed(json.dumps(parse_arguments(arguments)))
@@ -93,6 +93,23 @@ def _parsed(text: str) -> Any:
 
 def data_url(attachment: Attachment) -> str:
     return f"data:{attachment.media_type};base64,{attachment.to_dict()['data']}"
+
+
+def object_in(fields: Json, name: str) -> Json:
+    """Return an optional object. A reply that was paid for is not lost because its usage is odd."""
+    value = fields.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def objects_in(fields: Json, name: str) -> list[Json]:
+    """Like `object_in`, for an optional list of objects."""
+    values = fields.get(name)
+    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
+
+
+def text_in(fields: Json, *names: str) -> str:
+    """Return the first of these optional fields that holds a text."""
+    return next((fields[name] for name in names if fields.get(name) and isinstance(fields[name], str)), "")
 
 
 def to_json(body: Json | str) -> bytes:

@@ -15,6 +15,7 @@ from agency.errors import (
     RequestError,
     TransientError,
 )
+from agency.providers._wire.common import Json, object_in, objects_in
 
 _BILLING_CODE = re.compile(r"insufficient_quota|credit_balance|billing|spend_limit|usage_limit")
 _BILLING_TEXT = re.compile(r"credit balance is too low|specified (workspace )?api usage limits")
@@ -35,7 +36,7 @@ _GATEWAY_TIMEOUTS = (504, 524)  # The model behind the gateway may have gone on 
 def failure(body: Any, *, status: int | None = None, headers: Mapping[str, str] | None = None) -> AgencyError:
     """Classify an error body. One that arrives inside a 200 has no status."""
     fields, headers = _error_fields(body), headers or {}
-    metadata = _object(fields.get("metadata"))
+    metadata = object_in(fields, "metadata")
     message, code = _message(fields, metadata, body), _code(fields)
     words, should_retry = message.lower(), headers.get("x-should-retry")
     if isinstance(fields.get("param"), str) and fields["param"] not in message:
@@ -87,13 +88,12 @@ def _is_transient(status: int | None, code: str, should_retry: str | None) -> bo
     return status in _TRANSIENT_STATUSES or (status >= 500 and status != 501)
 
 
-def _message(fields: dict[str, Any], metadata: dict[str, Any], body: Any) -> str:
+def _message(fields: Json, metadata: Json, body: Any) -> str:
     """Return what the server said, and what a router's upstream said."""
     message = _shown(fields.get("message") or fields.get("detail") or body or "no explanation")
     if metadata.get("raw"):
-        message += (
-            f" {_shown(metadata.get('provider_name') or 'Its upstream')} said: {_shown(metadata['raw'])}"
-        )
+        upstream = _shown(metadata.get("provider_name") or "Its upstream")
+        message += f" {upstream} said: {_shown(metadata['raw'])}"
     return message
 
 
@@ -101,28 +101,24 @@ def _shown(value: object) -> str:
     return " ".join(str(value).split())[:_LONGEST_DETAIL]
 
 
-def _code(fields: dict[str, Any]) -> str:
+def _code(fields: Json) -> str:
     codes = [fields.get(name) for name in ("type", "code", "error_type", "status")]
     codes += [detail.get("error_code") or detail.get("reason") for detail in _details(fields)]
     return " ".join(str(code) for code in codes if code).lower()
 
 
-def _details(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    details = fields.get("details")
-    return [_object(detail) for detail in (details if isinstance(details, list) else [details])]
+def _details(fields: Json) -> list[Json]:
+    """Gemini sends a list of details, and Anthropic a single one."""
+    return objects_in(fields, "details") or [object_in(fields, "details")]
 
 
-def _object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _retry_delay(fields: dict[str, Any]) -> float | None:
+def _retry_delay(fields: Json) -> float | None:
     """Read the wait that Gemini puts in the body, such as "17s"."""
     delays = [str(detail["retryDelay"]) for detail in _details(fields) if "retryDelay" in detail]
     return retry_after({"retry-after": delays[0].removesuffix("s")}) if delays else None
 
 
-def _error_fields(body: Any) -> dict[str, Any]:
+def _error_fields(body: Any) -> Json:
     if isinstance(body, list) and body:
         body = body[0]
     if not isinstance(body, dict):

@@ -81,7 +81,7 @@ def _repaired_step(step: Sequence[Message]) -> list[Message]:
 
 
 def short_id(call_id: str, limit: int) -> str:
-    """Another provider's call id may be longer than OpenAI takes."""
+    """Return an id of at most this length. Another provider's may be longer than OpenAI takes."""
     return call_id if len(call_id) <= limit else digest(call_id)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from agency._metering.usage import asked_tier, read_count
 from agency.client import Delta, Finish, Reply, Request, Usage, without_cut_calls
 from agency.messages import Attachment, Citation, Message, ToolCall, new_call_id
-from agency.providers._wire.common import Json
+from agency.providers._wire.common import Json, object_in
 from agency.providers._wire.content import Content
 from agency.providers._wire.target import Target
 from agency.tokens import estimate_written
@@ -139,30 +139,12 @@ class BaseReader(ABC):
         return ToolCall(call_id, name or "", arguments if arguments.strip() else "{}")
 
 
-def object_in(fields: Json, name: str) -> Json:
-    """Return an optional object. A reply that was paid for is not lost because its usage is odd."""
-    value = fields.get(name)
-    return value if isinstance(value, dict) else {}
-
-
-def objects_in(fields: Json, name: str) -> list[Json]:
-    """Like `object_in`, for an optional list of objects."""
-    values = fields.get(name)
-    return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
-
-
-def text_in(fields: Json, *names: str) -> str:
-    """Return the first of these optional fields that holds a text."""
-    return next((fields[name] for name in names if fields.get(name) and isinstance(fields[name], str)), "")
-
-
 def reported_cost(usage: Json) -> float | None:
     """Read the dollars that OpenRouter adds to the usage, in either of OpenAI's formats."""
     if "cost" not in usage:
         return None
     parts = [usage["cost"]]
     if usage.get("is_byok"):  # On the user's own key, the cost is only the router's fee.
-        details = usage.get("cost_details")
-        parts.append(details.get("upstream_inference_cost") if isinstance(details, dict) else None)
+        parts.append(object_in(usage, "cost_details").get("upstream_inference_cost"))
     amounts = [part for part in parts if isinstance(part, int | float) and 0 <= part < math.inf]
     return float(sum(amounts)) if len(amounts) == len(parts) else None

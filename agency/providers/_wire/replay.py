@@ -28,14 +28,10 @@ def tag(request: Request, target: Target, wire_format: str) -> Json:
     return {"endpoint": target.endpoint, "model": request.model, "format": wire_format}
 
 
-def is_from(message: Message, expected: Json) -> bool:
-    """Whether a message has opaque data from the same place."""
-    return message.provider_data is not None and expected.items() <= message.provider_data.items()
-
-
 def data_for(message: Message, expected: Json, name: str = "data") -> Any:
     """Return the message's opaque data if it came from the same place, else None."""
-    return message.provider_data.get(name) if message.provider_data and is_from(message, expected) else None
+    stored = message.provider_data
+    return stored.get(name) if stored and expected.items() <= stored.items() else None
 
 
 def bound_data(request: Request, expected: Json) -> dict[int, Any]:
@@ -65,6 +61,7 @@ def fingerprint(message: Message, history: str = "") -> str:
 
 
 def _walk(request: Request, expected: Json) -> tuple[dict[int, Any], str]:
+    """Return the data that is still valid, by its message's place, and the hash of the whole history."""
     system = tuple([message.text for message in request.messages if message.role == "system"])
     history = _opening(system, tuple(request.tools))
     valid = {}

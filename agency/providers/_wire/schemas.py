@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from agency._util.subschemas import LOOKAROUND, subschemas
@@ -112,16 +113,13 @@ def _isolate_reference(node: Json) -> None:
 def _is_open(node: Mapping[str, Any]) -> bool:
     """Whether a schema allows what it does not list, or refers to a part that vendors cannot find."""
     kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
-    if "object" in kinds and (
-        "properties" not in node or node.get("additionalProperties", False) is not False
-    ):
+    lists_its_keys = "properties" in node and node.get("additionalProperties", False) is False
+    if "object" in kinds and not lists_its_keys:
         return True
     if "array" in kinds and not isinstance(node.get("items"), dict):
         return True
-    if not all(
-        isinstance(inner, dict) for inner in node.get("properties", {}).values()
-    ):  # `true` is a schema.
-        return True
+    if not all(isinstance(inner, dict) for inner in node.get("properties", {}).values()):
+        return True  # The schema `true` allows anything.
     if "$ref" in node:
         return "anyOf" in node or not _KNOWN_REFERENCE.fullmatch(node["$ref"])
     return not node.keys() & {"type", "anyOf", "oneOf", "allOf", "enum", "const"}
@@ -130,11 +128,12 @@ def _is_open(node: Mapping[str, Any]) -> bool:
 def _is_recursive(schema: Mapping[str, Any]) -> bool:
     if any(node.get("$ref") == "#" for node in subschemas(schema)):
         return True
-    unresolved = {
+    uses = {
         name: {node["$ref"].rpartition("/")[2] for node in subschemas(definition) if "$ref" in node}
         for name, definition in schema.get("$defs", {}).items()
     }
-    while leaves := [name for name, uses in unresolved.items() if not uses & unresolved.keys()]:
-        for name in leaves:
-            del unresolved[name]
-    return bool(unresolved)
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError:
+        return True
+    return False

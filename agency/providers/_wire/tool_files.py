@@ -16,7 +16,7 @@ FOLLOWING = "These are the files that the tools returned, in order."
 def without_refused_files(request: Request, refused: Collection[Feature]) -> Request:
     """Put a note in place of each file that a tool returned and the model cannot take.
 
-    Nobody chose to attach it, and it would fail every later request too. A user's own file stays an error.
+    Such a file would fail every later request too. A file that the user attached is still an error.
     """
     if TOOL_FILES.isdisjoint(refused):
         return request
@@ -30,9 +30,8 @@ def without_refused_files(request: Request, refused: Collection[Feature]) -> Req
         # ReAct gives a result as a user message with an origin.
         if message.attachments and (message.role == "tool" or message.origin):
             is_earlier = index < last_reply and "earlier_tool_files" in refused
-            messages[index] = _take_out(
-                message, (lambda _: True) if is_earlier else is_refused, attachment_note
-            )
+            must_go = (lambda _: True) if is_earlier else is_refused
+            messages[index] = _take_out(message, must_go, attachment_note)
     return replace(request, messages=messages)
 
 
@@ -56,6 +55,7 @@ def with_files_after_results(request: Request, must_move: Callable[[Attachment],
 def _take_out(
     message: Message, leaves: Callable[[Attachment], bool], note: Callable[[Attachment], str]
 ) -> Message:
+    """Replace each attachment for which `leaves` is true with a note in the text."""
     notes = [note(file) for file in message.attachments if leaves(file)]
     if not notes:
         return message

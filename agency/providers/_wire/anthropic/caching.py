@@ -32,7 +32,7 @@ def mark_prefixes(body: Json, request: Request, target: Target) -> None:
 
 
 def _is_wanted(request: Request, target: Target) -> bool:
-    """A write costs a quarter more, so by default a request that is unlikely to be followed has none."""
+    """Writing to the cache costs 25% more, so by default only a request that is likely to go on is marked."""
     if target.prompt_cache is not None:
         return bool(target.prompt_cache)
     return target.native and (bool(request.tools) or any(m.role == "assistant" for m in request.messages))
@@ -57,7 +57,5 @@ def _start_of_question(places: list[tuple[Json, int]]) -> int:
 
 
 def _start_of_last_reply(places: list[tuple[Json, int]]) -> int:
-    starts = [
-        place for place, (turn, index) in enumerate(places) if turn["role"] == "assistant" and not index
-    ]
-    return starts[-1] if starts else 0
+    starts = (at for at, (turn, index) in enumerate(places) if turn["role"] == "assistant" and index == 0)
+    return max(starts, default=0)

@@ -11,10 +11,10 @@ from agency.errors import TransientError
 from agency.messages import Message
 from agency.providers._wire import replay
 from agency.providers._wire.anthropic.request import as_sent
-from agency.providers._wire.common import Json, arguments_object
+from agency.providers._wire.common import Json, arguments_object, object_in, objects_in, text_in
 from agency.providers._wire.failures import failure
 from agency.providers._wire.history import is_blank
-from agency.providers._wire.reader import BaseReader, object_in, objects_in, text_in
+from agency.providers._wire.reader import BaseReader
 from agency.providers._wire.schemas import anthropic_schema
 from agency.providers._wire.target import Target
 
@@ -130,25 +130,22 @@ class Reader(BaseReader):
         # A stream's counts are running totals, so later ones replace earlier ones.
         self._counts |= {name: count for name, count in usage.items() if count is not None}
         self._take_usage(self._counts)
-        self.usage_is_final &= bool(fields.get("stop_reason"))
-        if fields.get("stop_reason") == "schema_enforcement_failed":
+        reason = fields.get("stop_reason")
+        self.usage_is_final &= bool(reason)
+        if reason == "schema_enforcement_failed":
             self.ended = True
             raise TransientError("The server could not hold its reply to the schema.")
-        if fields.get("stop_reason"):
+        if reason:
             self.complete = True
-            self.finish = _FINISHES.get(fields["stop_reason"], "stop")
+            self.finish = _FINISHES.get(reason, "stop")
 
     def _take_usage(self, usage: Json) -> None:
         # Compaction and advisors are billed too, and only `iterations` counts them.
-        iterations = usage.get("iterations")
-        steps = (
-            [step for step in iterations if isinstance(step, dict)] if isinstance(iterations, list) else []
-        )
+        steps = objects_in(usage, "iterations")
 
         def total(name: str, *, inside: str | None = None) -> int | None:
-            top, *parts = (
-                read_count((object_in(s, inside) if inside else s).get(name)) for s in (usage, *steps)
-            )
+            holders = [object_in(each, inside) if inside else each for each in (usage, *steps)]
+            top, *parts = (read_count(holder.get(name)) for holder in holders)
             return max(top or 0, sum(part or 0 for part in parts)) if parts else top
 
         read, written = total("cache_read_input_tokens") or 0, total("cache_creation_input_tokens") or 0

@@ -10,9 +10,10 @@ from agency.client import Delta, Finish, HostedTool, Request
 from agency.errors import TransientError
 from agency.messages import Message
 from agency.providers._wire import replay
-from agency.providers._wire.common import Json
+from agency.providers._wire.common import Json, object_in, objects_in, text_in
 from agency.providers._wire.failures import failure
-from agency.providers._wire.reader import BaseReader, object_in, objects_in, reported_cost, text_in
+from agency.providers._wire.reader import BaseReader, reported_cost
+from agency.providers._wire.schemas import may_call_tools
 from agency.providers._wire.target import Target
 
 _FINISHES: dict[str, Finish] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
@@ -58,8 +59,7 @@ class Reader(BaseReader):
             for fragment in part.get("tool_calls") or ():
                 _extend(self._call_for(fragment), fragment)
             delta = self._take_content(part, is_fragment=True)
-            if choice.get("finish_reason"):
-                self._take_finish(choice)
+            self._take_finish(choice)
             return delta
         return None
 
@@ -102,18 +102,16 @@ class Reader(BaseReader):
                 written = total - read
         elif reasoning > (written or 0):
             written = (written or 0) + reasoning
-        inputs = object_in(usage, "prompt_tokens_details")
+        request, inputs = self.request, object_in(usage, "prompt_tokens_details")
         self.reported_usd = reported_cost(usage)
-        has_search = any(isinstance(tool, HostedTool) for tool in self.request.tools)
         # On this format, a model that is given a search always uses it.
-        searches = int(
-            "web_search_options" in self.request.params or (has_search and self.request.tool_choice != "none")
-        )
+        has_search = may_call_tools(request) and any(isinstance(tool, HostedTool) for tool in request.tools)
+        searches = int(has_search or "web_search_options" in request.params)
+        cached = inputs.get("cached_tokens") or next(filter(None, map(usage.get, _CACHED)), None)
         self.set_usage(
             read,
             written,
-            cache_read_tokens=inputs.get("cached_tokens")
-            or next(filter(None, map(usage.get, _CACHED)), None),
+            cache_read_tokens=cached,
             cache_write_tokens=inputs.get("cache_write_tokens"),
             reasoning_tokens=reasoning,
             web_searches=object_in(usage, "server_tool_use_details").get("web_search_requests", searches),

@@ -9,11 +9,11 @@ from agency.client import Delta, Finish, Request
 from agency.errors import RequestError, TransientError
 from agency.messages import Message
 from agency.providers._wire import replay
-from agency.providers._wire.common import Json
+from agency.providers._wire.common import Json, object_in, objects_in, text_in
 from agency.providers._wire.failures import failure
 from agency.providers._wire.gemini.request import function_name, is_before_gemini_3
 from agency.providers._wire.history import is_blank
-from agency.providers._wire.reader import BaseReader, object_in, objects_in, text_in
+from agency.providers._wire.reader import BaseReader
 from agency.providers._wire.target import Target
 
 # Any other reason, such as SAFETY or RECITATION, is a refusal.

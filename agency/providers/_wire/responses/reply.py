@@ -8,9 +8,9 @@ from agency.client import Delta, Request
 from agency.errors import TransientError
 from agency.messages import Message
 from agency.providers._wire import replay
-from agency.providers._wire.common import Json
+from agency.providers._wire.common import Json, object_in, objects_in, text_in
 from agency.providers._wire.failures import failure
-from agency.providers._wire.reader import BaseReader, object_in, objects_in, reported_cost, text_in
+from agency.providers._wire.reader import BaseReader, reported_cost
 from agency.providers._wire.target import Target
 
 
@@ -48,7 +48,7 @@ class Reader(BaseReader):
                     self.content.break_reasoning()
                 return self.content.add(reasoning=event["delta"])
             case "response.output_item.added":
-                self._in_commentary = self._is_beside_the_value(event["item"])
+                self._in_commentary = self._is_commentary(event["item"])
             case "response.output_item.done":
                 self._items.append(event["item"])
                 self._end_item(event["item"])
@@ -81,7 +81,7 @@ class Reader(BaseReader):
 
     def _take_item(self, item: Json) -> Json:
         """Read a finished item, and return it without the images that became attachments."""
-        if item["type"] == "message" and not self._is_beside_the_value(item):
+        if item["type"] == "message" and not self._is_commentary(item):
             for part in item.get("content") or ():
                 self._take_part(part)
         elif item["type"] == "reasoning":
@@ -92,9 +92,8 @@ class Reader(BaseReader):
             place = self.attach(item["result"], f"image/{item.get('output_format') or 'png'}")
             item = item | {"result": None, "attachment": place}
         elif item["type"] == "code_interpreter_call" and item.get("outputs"):
-            rest = [
-                out for out in objects_in(item, "outputs") if self.attach_url(text_in(out, "url")) is None
-            ]
+            outputs = objects_in(item, "outputs")
+            rest = [output for output in outputs if self.attach_url(text_in(output, "url")) is None]
             item = item | {"outputs": rest}
         self._end_item(item)
         return item
@@ -112,13 +111,15 @@ class Reader(BaseReader):
         elif item["type"] == "reasoning":
             self.content.break_reasoning()
 
-    def _is_beside_the_value(self, item: Json) -> bool:
+    def _is_commentary(self, item: Json) -> bool:
+        """Whether a message only comments on the way to a typed value, and so is left out of the text."""
         return self.request.output_schema is not None and item.get("phase") == "commentary"
 
     def _take_usage(self, body: Json) -> None:
         usage = object_in(body, "usage")
         inputs = object_in(usage, "input_tokens_details")
-        searches = [item for item in body.get("output") or self._items if item["type"] == "web_search_call"]
+        items = body.get("output") or self._items
+        actions = [object_in(item, "action") for item in items if item["type"] == "web_search_call"]
         self.reported_usd = reported_cost(usage)
         self.tier = tier_in(body, self.tier)
         self.set_usage(
@@ -128,14 +129,11 @@ class Reader(BaseReader):
             cache_write_tokens=inputs.get("cache_write_tokens"),
             reasoning_tokens=object_in(usage, "output_tokens_details").get("reasoning_tokens"),
             # Opening a page, or finding a text in it, has no fee.
-            web_searches=sum(
-                object_in(item, "action").get("type", "search") == "search" for item in searches
-            ),
+            web_searches=sum(action.get("type", "search") == "search" for action in actions),
         )
 
 
 def _is_opaque(item: Json) -> bool:
     """Whether an item holds anything that a `Message` does not, and that the server wants back."""
-    return item["type"] not in ("message", "function_call") or bool(
-        item.get("phase") or item.get("namespace")
-    )
+    has_extras = bool(item.get("phase") or item.get("namespace"))
+    return has_extras or item["type"] not in ("message", "function_call")
