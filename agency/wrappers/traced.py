@@ -58,13 +58,13 @@ class Traced(Wrapper):
 
 
 def _destination(backend: Backend, model: str | None) -> dict[str, Any]:
-    address = urlsplit(backend.endpoint or "")
     attributes: dict[str, Any] = {
         "gen_ai.provider.name": provider_name(backend),
         "gen_ai.request.model": model,
-        "server.address": address.hostname,
     }
     with suppress(ValueError):  # A user's client may have any text as its endpoint.
+        address = urlsplit(backend.endpoint or "")
+        attributes["server.address"] = address.hostname
         attributes["server.port"] = address.port or {"http": 80, "https": 443}.get(address.scheme)
     return without_unset(**attributes)
 

@@ -121,6 +121,16 @@ async def test_when_all_fail_the_error_tells_of_each():
         )
 
 
+@pytest.mark.parametrize("endpoint", ["grpc://[model]", "grpc://host:model"])
+async def test_a_client_s_endpoint_need_not_be_a_valid_url(tracing, endpoint):
+    tracer_provider, finished = tracing
+    inner = ScriptedClient("Hello")
+    inner.endpoint = endpoint
+    reply = await Traced(inner, tracer_provider=tracer_provider).complete(ask())
+    assert reply.message.text == "Hello"
+    assert "server.port" not in finished()[0].attributes
+
+
 async def test_a_span_counts_tokens_written_to_the_cache_and_spent_on_reasoning(tracing):
     tracer_provider, finished = tracing
     usage = Usage(input_tokens=100, output_tokens=50, cache_write_tokens=70, reasoning_tokens=30)
