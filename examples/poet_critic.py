@@ -9,14 +9,17 @@ from agency.providers import Local
 
 POET = {
     "role": "You are a poet. Reply with a poem and nothing else.",
-    "write": "Write a short {{ genre }} about {{ theme }}. {{ notes }}",
-    "revise": "A critic said: {{ critique }}\n\nWrite a better {{ genre }} about {{ theme }}.",
+    "write": "Write a {{ genre }} about {{ theme }}. {{ notes }}",
+    "revise": "A critic said: {{ critique }}\n\nWrite another {{ genre }} about {{ theme }}.",
 }
 CRITIC = {
-    "role": "You are a poetry critic. You give brief, concrete advice.",
-    "review": "A {{ genre }} about {{ theme }}:\n\n{{ poem }}\n\nIn two sentences, how could it be better?",
+    "role": "You are a poetry critic. Answer in one short sentence.",
+    "review": "{{ poem }}\n\nWhat is one thing that this {{ genre }} lacks? Answer in one short sentence.",
     "score": "Now score that {{ genre }} from 1 (poor) to 10 (perfect).",
 }
+
+# Left to itself, a tiny model repeats one line until it is cut off.
+LOCAL_OPTIONS = {"temperature": 0, "max_tokens": 300, "params": {"repetition_penalty": 1.15}}
 
 Score = Literal[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
 
@@ -25,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="provider:model, for both roles")
     parser.add_argument("--theme", default="the sea in winter")
-    parser.add_argument("--genre", default="poem", help="such as haiku or sonnet")
+    parser.add_argument("--genre", default="haiku", help="such as limerick or sonnet")
     parser.add_argument("--notes", default="", help="further wishes for the poet")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument(
@@ -47,12 +50,10 @@ async def main() -> None:
 
     def cast(role: str, templates: dict[str, str]) -> Templated:
         provider = providers[models[role]]
-        agent = Agent(
-            role,
-            client=Retrying(provider, attempts=3),
-            temperature=getattr(arguments, f"{role}_temperature"),
-            max_tokens=150 if isinstance(provider, Local) else None,  # A tiny model rambles.
-        )
+        options = dict(LOCAL_OPTIONS) if isinstance(provider, Local) else {}
+        if (temperature := getattr(arguments, f"{role}_temperature")) is not None:
+            options["temperature"] = temperature
+        agent = Agent(role, client=Retrying(provider, attempts=3), **options)
         speaker = Templated(agent, templates)
         speaker.system("role")
         return speaker
@@ -71,6 +72,7 @@ async def main() -> None:
             if score >= arguments.threshold:
                 break
         poet.listen("revise", critique=critique, **brief)
+    show(f"\n== The record of the last turn ==\n{critic.last_turn}\n")
 
 
 async def speak(speaker: Templated, number: int) -> str:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from agency.cli._script import note, show
 from agency.testing import FakeServer
 
 from support.helpers import ROOT, calling, run_python
@@ -28,6 +29,14 @@ def test_each_role_has_its_own_model_and_temperature_and_hears_the_other(tmp_pat
     assert all(word in prompts[0] for word in ("rain", "haiku", "gently"))
     assert "poem one" in prompts[1]
     assert "advice one" in prompts[2]
+    assert re.search(r"The record of the last turn ==\n.*\ncritic +reply +small +ok +10 +5 ", result.stdout)
+
+
+def test_a_warning_starts_a_line_of_its_own_and_stays_out_of_standard_output(capsys):
+    show("with its")
+    note("warning: The reply was cut.")
+    note("Another.")
+    assert capsys.readouterr() == ("with its", "\nwarning: The reply was cut.\nAnother.\n")
 
 
 def test_the_hardened_example_pays_once(tmp_path):
@@ -38,14 +47,20 @@ def test_the_hardened_example_pays_once(tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    "command", [["limerick.py"], ["poet_critic.py", "--rounds", "1"]], ids=lambda c: c[0]
-)
-def test_examples_run_on_the_default_model_and_say_what_it_is(command, model_folder, tmp_path):
-    result = run_python(EXAMPLES / command[0], *command[1:], cwd=tmp_path)
+def test_the_limerick_runs_on_the_default_model_and_says_what_that_is(model_folder, tmp_path):
+    result = run_python(EXAMPLES / "limerick.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("only shows the mechanics") == 1
-    assert re.search(r"\w", re.sub("==.*==", "", result.stdout))
+    assert re.search(r"\w", result.stdout)
+
+
+@pytest.mark.integration
+def test_the_demo_finishes_every_reply_and_ends_with_the_record(model_folder, tmp_path):
+    result = run_python(EXAMPLES / "poet_critic.py", cwd=tmp_path)
+    [said] = result.stderr.splitlines()  # A reply that is cut adds a warning.
+    assert "only shows the mechanics" in said
+    assert len(re.findall(r"round \d ==\n\S", result.stdout)) == 4
+    assert result.stdout.splitlines()[-1].startswith("total")
 
 
 def test_the_poet_stops_once_the_score_reaches_the_threshold(tmp_path):

@@ -44,10 +44,10 @@ def show(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """Write one line to standard error."""
-    if _mid_line and sys.stdout.isatty():
-        show("\n")
-    print(printable(one_line(text)), file=sys.stderr, flush=True)
+    """Write a line of its own to standard error, which may end up in the same place as standard output."""
+    global _mid_line
+    start, _mid_line = "\n" if _mid_line else "", False
+    print(start + printable(one_line(text)), file=sys.stderr, flush=True)
 
 
 def run_script(main: Callable[[], Coroutine[Any, Any, int | None]]) -> NoReturn:
