@@ -58,7 +58,7 @@ class Fetch(FunctionTool):
                     return await self._as_text(response, body)
                 target = target.join(response.headers["location"])
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-            raise ToolError(f"Could not fetch {url}: {error or type(error).__name__}") from None
+            raise ToolError(f"Could not fetch {url}: {str(error) or type(error).__name__}") from None
         raise ToolError(f"{url} redirects more than {_MAX_REDIRECTS} times.")
 
     async def _get(self, url: "httpx.URL") -> tuple["httpx.Response", bytes]:

@@ -3,6 +3,7 @@ import gzip
 import itertools
 import os
 import socket
+import struct
 import sys
 import time
 
@@ -11,7 +12,7 @@ import pytest
 
 from agency import AgencyError, Paused
 from agency.tools import Fetch, Files, Human, mcp_tools
-from agency.tools.fetch import is_public
+from agency.tools._addresses import is_public
 
 from support.helpers import ROOT, calling, free_port, listening, until, use
 from support.site import site
@@ -177,6 +178,19 @@ async def test_fetch_explains_bad_urls(lookups):
         assert "Only http" in (await use(fetch, url=url)).text
     for url in ("http://site.test:x", f"http://site.test:{free_port()}"):
         assert "Could not fetch" in (await use(fetch, url=url)).text
+
+
+async def test_fetch_names_an_error_that_has_no_message():
+    async def reset(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        no_lingering = struct.pack("ii", 1, 0)
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_lingering)
+        writer.transport.abort()
+
+    async with await asyncio.start_server(reset, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+        result = await use(Fetch(allow_hosts=["127.0.0.1"]), url=url)
+    assert result.text == f"Error: Could not fetch {url}: ReadError"
 
 
 def test_which_addresses_are_public():
