@@ -19,7 +19,7 @@ from agency.cli._systems import limits, make_task_loop
 from agency.cli._tools import add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
 
-_PREFIXES = ("openai:", "azure:", "anthropic:", "huggingface:", "local:")
+_PREFIXES = ("openai:", "azure:", "anthropic:", "gemini:", "huggingface:", "local:")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -285,6 +285,7 @@ async def test_workers_that_race_do_each_task_once(tmp_path):
         ("", {"LLM_MODEL": "gpt-x", "LLAMA_MODEL_PATH": "m.gguf"}, "openai:gpt-x"),
         ("", {"LLM_MODEL": "ft:gpt-x:me"}, "openai:ft:gpt-x:me"),
         ("", {"LLM_MODEL": "anthropic:c"}, "anthropic:c"),
+        ("", {"LLM_MODEL": "gemini:g"}, "gemini:g"),
         ("", {"LLM_MODEL": "llama", "LLAMA_MODEL_PATH": "m.gguf"}, "local:m.gguf"),
         ("", {"LLM_MODEL": " ", "LLAMA_MODEL_PATH": "m.gguf"}, "local:m.gguf"),
         ("", {"LLM_MODEL": "gpt-x", "AGENCY_MODEL": "openai:y"}, None),
