@@ -7,6 +7,9 @@ import signal
 import pytest
 
 from agency import ToolCall, Usage
+from agency._storage.database import Database
+from agency.cli._web.conversation import Conversation
+from agency.cli._web.store import Store
 from agency.testing import Fault
 
 from support.helpers import ROOT, said, until
@@ -274,3 +277,23 @@ async def test_a_second_server_in_the_folder_leaves_the_first_ones_run_alone(web
     finally:
         second.kill()
     assert (await web.state(A))["status"]
+
+
+async def test_a_conversation_is_written_only_when_it_has_changed(tmp_path, monkeypatch):
+    writes, write = [], Database.write
+    monkeypatch.setattr(Database, "write", lambda self, work: writes.append(work) or write(self, work))
+    store, conversation = Store(tmp_path), Conversation(A, "Agent", "Title")
+    changes = [
+        lambda: None,
+        lambda: conversation.add("you", "Hello."),
+        lambda: conversation.board.begin("agent"),
+        lambda: setattr(conversation, "history", [{"role": "user", "text": "Hello."}]),
+    ]
+    for count, change in enumerate(changes, start=1):
+        change()
+        await store.save(conversation)
+        await store.save(conversation)
+        assert len(writes) == count
+    loaded = await store.load(A)
+    assert (loaded.entries, loaded.history) == (conversation.entries, conversation.history)
+    assert list(loaded.board.cards) == ["agent"]

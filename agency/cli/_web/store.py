@@ -57,7 +57,8 @@ class Listed:
 class Store:
     def __init__(self, folder: Path) -> None:
         self._database = Database(folder / "conversations.db", "web", 1, _SCHEMA)
-        self._saved: dict[str, tuple[int, Sequence[Any]]] = {}  # Each one's version and history.
+        # Each one's version, history and state as last written. The state is None until then.
+        self._saved: dict[str, tuple[int, Sequence[Any], str | None]] = {}
 
     def listed(self) -> list[Listed]:
         query = "SELECT id, system, title FROM conversations ORDER BY rowid"
@@ -65,13 +66,13 @@ class Store:
 
     async def load(self, id: str) -> Conversation:
         conversation = await self._database.read(lambda database: _read(database, id))
-        self._saved[id] = (conversation.version, conversation.history)
+        self._saved[id] = (conversation.version, conversation.history, None)
         return conversation
 
     async def save(self, conversation: Conversation) -> None:
         """Write what has changed."""
         id, history, version = conversation.id, conversation.history, conversation.version
-        saved_version, saved_history = self._saved.get(id, (0, None))
+        saved_version, saved_history, saved_state = self._saved.get(id, (0, None, None))
         entries = [(id, n, json.dumps(asdict(e))) for n, e in conversation.changed_since(saved_version)]
         state = json.dumps(
             {
@@ -80,6 +81,8 @@ class Store:
                 "is_running": conversation.is_running,
             }
         )
+        if not entries and history is saved_history and state == saved_state:
+            return
 
         def save(database: sqlite3.Connection) -> None:
             database.execute(_SAVE, (id, conversation.system, conversation.title, state))
@@ -88,7 +91,7 @@ class Store:
                 database.execute("REPLACE INTO histories VALUES (?, ?)", (id, json.dumps(history)))
 
         await self._database.write(save)
-        self._saved[id] = (version, history)
+        self._saved[id] = (version, history, state)
 
     async def delete(self, id: str) -> None:
         def delete(database: sqlite3.Connection) -> None:
