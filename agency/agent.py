@@ -7,22 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from agency._turn.answer import Answer
-from agency._turn.checkpoints import Checkpoints
+from agency._turn.answer import Answer, wanted_answer
 from agency._turn.handoffs import Team, check_names
 from agency._turn.helpers import Helper, HelperCall, helper_options, run_as_helper
-from agency._turn.history_file import read_history, write_history
 from agency._turn.loop import take_turn
 from agency._turn.preview import preview_turn
 from agency._turn.progress import active_agent, awaiting, unanswered
 from agency._turn.reporting import combine_handlers, iterate
+from agency._turn.saving import Checkpoints, read_history, write_history
 from agency._turn.state import AgentState, checked_messages
 from agency._turn.turn import Turn, current_turn
 from agency._util.loops import run_blocking
 from agency._util.workflows import new_id, refuse_in_workflow, unix_time
 from agency.client import Client, Reply, Usage
 from agency.config import Config, Options, TurnOptions, refuse_option
-from agency.errors import BusyError, Paused
 from agency.events import Event
 from agency.messages import Attachment, Message, ToolCall
 from agency.record import Preview, TurnRecord
@@ -129,7 +127,7 @@ class Agent:
 
     def append(self, *messages: Message) -> None:
         """Add ready-made messages. Any but a tool result declines the calls that are `pending`."""
-        self._check_idle()
+        self._state.check_idle(self.name)
         for message in checked_messages(messages):
             self._state.append(self._config, message)
 
@@ -175,11 +173,11 @@ class Agent:
             sample: A number that tells otherwise equal requests apart in a cache.
             **overrides: Replace the agent's `Options` for this call. None unsets one.
         """
-        turn, team = self._new_turn(self._state, client, overrides)
+        wanted = wanted_answer(output, check, on_partial)
+        turn, team = self._new_turn(self._state, client, overrides, wanted, sample)
         if turn.config.checkpoint is not None:
             turn.checkpoint = Checkpoints(turn.config.checkpoint, self).take
-        wanted = _wanted(output, check, on_partial)
-        return await self._take_turn(turn, team, wanted, sample, keep_trimmed="memory" not in overrides)
+        return await take_turn(turn, team)
 
     async def preview(
         self,
@@ -196,8 +194,9 @@ class Agent:
         It needs no key, asks for no reply and leaves the agent as it is. The memory runs, and may make calls
         of its own. Tools and wrappers do not run: a call that is `pending` gets a placeholder as its result.
         """
-        turn, team = self._new_turn(AgentState(self.messages), client, overrides)
-        return await preview_turn(turn, team, _wanted(output, check, on_partial), sample)
+        wanted = wanted_answer(output, check, on_partial)
+        turn, team = self._new_turn(AgentState(self.messages), client, overrides, wanted, sample)
+        return await preview_turn(turn, team)
 
     def stream(
         self, *, output: object = None, **overrides: Unpack[TurnOptions]
@@ -302,41 +301,21 @@ class Agent:
 
         A damaged or newer file raises `AgencyError`, and changes nothing.
         """
-        self._check_idle()
+        self._state.check_idle(self.name)
         conversation, ancestors, messages = read_history(path)
         self._state.set_history(messages)
         self._config = replace(self._config, conversation=conversation, ancestors=ancestors)
 
     def _new_turn(
-        self, state: AgentState, client: Client | None, overrides: Mapping[str, Any]
-    ) -> tuple[Turn, Team]:
-        turn = Turn(_with_options(self._config, overrides, client), state)
-        return turn, Team(turn, self._config.tools, overrides if client is None else [*overrides, "client"])
-
-    async def _take_turn(
         self,
-        turn: Turn,
-        team: Team,
-        wanted: Answer | None = None,
-        sample: int | None = None,
-        *,
-        keep_trimmed: bool = True,
-    ) -> Any:
-        state = self._state
-        if not state.start_turn():
-            raise self._busy()
-        try:
-            with turn, turn.span():
-                return await take_turn(turn, team, wanted, sample, keep_trimmed=keep_trimmed)
-        except Paused:
-            raise
-        except BaseException:
-            state.close_calls(turn.config, declined=False)
-            state.join_steering(turn.config)
-            raise
-        finally:
-            state.last_recorder = turn.recorder
-            state.is_running = False
+        state: AgentState,
+        client: Client | None,
+        overrides: Mapping[str, Any],
+        wanted: Answer | None,
+        sample: int | None,
+    ) -> tuple[Turn, Team]:
+        turn = Turn(_with_options(self._config, overrides, client), state, wanted, sample)
+        return turn, Team(turn, self._config.tools, overrides if client is None else [*overrides, "client"])
 
     async def _help(self, message: str, call: HelperCall | None, *, share_approve: bool) -> str:
         """Answer one call of `as_tool`'s tool, on a fork."""
@@ -348,36 +327,18 @@ class Agent:
         else:
             helper = self.fork(conversation=call.saved.conversation, **options)
             helper._state.set_history(call.saved.messages)  # noqa: SLF001
+        turn = Turn(helper.config, helper._state)  # noqa: SLF001
+        turn.shared_approvers = caller.approvers() if share_approve else caller.shared_approvers
+        respond = partial(take_turn, turn, Team(turn, helper.config.tools, ()))
         try:
-            return await helper._respond_to(caller, call, share_approve=share_approve)  # noqa: SLF001
+            return await run_as_helper(turn, caller, call, respond)
         finally:
             for state in {self._state, caller.state}:
                 state.usage += helper.usage
 
-    async def _respond_to(self, caller: Turn, call: HelperCall | None, *, share_approve: bool) -> str:
-        turn, team = self._new_turn(self._state, None, {})
-        turn.shared_approvers = caller.approvers() if share_approve else caller.shared_approvers
-        return await run_as_helper(turn, caller, call, partial(self._take_turn, turn, team))
-
-    def _check_idle(self) -> None:
-        if self._state.is_running:
-            raise self._busy()
-
-    def _busy(self) -> BusyError:
-        return BusyError(
-            f"Agent {self.name!r} is in the middle of a turn. Wait for it, or use fork() to work in parallel."
-        )
-
-
-def _wanted(
-    output: object, check: Callable[[Any], object] | None, on_partial: Callable[[Any], object] | None
-) -> Answer | None:
-    return (
-        None if output is None and check is None and on_partial is None else Answer(output, check, on_partial)
-    )
-
 
 def _with_options(config: Config, options: Mapping[str, Any], client: Client | None = None) -> Config:
+    """Return the config with these options and this client. An option that is None gets its default."""
     for name in options:
         if name not in Options.__annotations__:
             raise TypeError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack
 
 from agency._metering.backend import describe, layers
-from agency._turn.answer import Answer
+from agency._turn.answer import wanted_answer
 from agency._util.checks import check_callable, check_count
 from agency._util.loops import call_and_await, cancel_and_wait
 from agency.agent import Agent
@@ -22,7 +22,7 @@ Prompt = str | Attachment | Sequence[str | Attachment]
 
 _CONCURRENCY = 64
 BATCH_CONCURRENCY = 10_000
-# No other item would fare better.
+# These end the whole run, since every other item would fail in the same way.
 FATAL_ERRORS = (BudgetError, AuthError, BillingError, ScriptError, WorkflowSetupError)
 
 
@@ -77,7 +77,7 @@ def each(
         check_callable("prompt", prompt)
     # A mistake in the arguments is raised here, and not once for every item.
     options: dict[str, Any] = {**overrides}
-    Answer(output, options.pop("check", None), options.pop("on_partial", None))
+    wanted_answer(output, options.pop("check", None), options.pop("on_partial", None))
     options.pop("sample", None)
     client = agent.fork(**options).config.client
     if concurrency is None:

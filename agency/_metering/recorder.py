@@ -11,7 +11,7 @@ from agency._metering.attempt import Attempt
 from agency._metering.backend import RecordsOwnAttempts, describe, layers, refuse_client_in_workflow
 from agency._util.loops import restore
 from agency._util.workflows import monotonic
-from agency.client import Client, Reply, Request
+from agency.client import Client, Delta, Reply, Request, Sink
 from agency.record import Purpose, ToolRecord, TurnRecord
 from agency.tokens import total_tokens
 
@@ -78,6 +78,22 @@ class Recorder:
 
 
 current_recorder: ContextVar[Recorder | None] = ContextVar("current_recorder", default=None)
+
+
+def with_recorder(recorder: Recorder | None, sink: Sink) -> Sink:
+    """Return a sink that runs under this recorder.
+
+    A sink runs inside the client that streams to it, but the calls that it makes are not that client's.
+    """
+
+    async def recorded_sink(delta: Delta) -> None:
+        token = current_recorder.set(recorder)
+        try:
+            await sink(delta)
+        finally:
+            restore(current_recorder, token)
+
+    return recorded_sink
 
 
 def open_recorders() -> list[Recorder]:

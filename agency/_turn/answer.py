@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from agency._turn.output import Output
     from agency._turn.partial import PartialValue
 
+_Callback = Callable[[Any], object]
+
 CHECK_PROMPT = "That answer cannot be used: {problem}\nAnswer again."
 
 _ATTEMPTS = 3
@@ -32,12 +34,7 @@ class _Rejection:
 class Answer:
     """What a turn must end with. The arguments are those of `respond`."""
 
-    def __init__(
-        self,
-        output: object,
-        check: Callable[[Any], object] | None,
-        on_partial: Callable[[Any], object] | None,
-    ) -> None:
+    def __init__(self, output: object, check: _Callback | None, on_partial: _Callback | None) -> None:
         check_callable("check", check)
         check_callable("on_partial", on_partial)
         if on_partial is not None and output is None:
@@ -54,7 +51,7 @@ class Answer:
                 self._partial = partial.PartialValue(on_partial, is_wrapped=self.output.is_wrapped)
 
     def first_request(self, request: Request, *, may_stream: bool) -> Request:
-        """Nothing but `on_partial` may see an answer before it is accepted."""
+        """Add the schema and replace the sink: only `on_partial` may see an answer before it is accepted."""
         schema = None if self.output is None else self.output.schema
         request = replace(request, output_schema=schema, sink=None)
         if self._partial is not None and may_stream:
@@ -96,8 +93,8 @@ class Answer:
                 Message("assistant", shorten(text, _LONGEST_QUOTE)),
                 Message("user", verdict.complaint, origin="output"),
             ]
-            # A call would begin a new step, without the complaint. And with the tools out of play, a server
-            # that enforces schemas by grammar can do so.
+            # Tools are turned off. A call would begin a new step, which would lose the complaint, and some
+            # servers enforce a schema only when no tool may be called.
             tool_choice = "none" if request.tools else None
             request = replace(request, messages=[*request.messages, *rejected], tool_choice=tool_choice)
         raise OutputError(
@@ -122,3 +119,10 @@ class Answer:
             return value
         problem = shorten(answer.reason, _LONGEST_QUOTE) or "It did not pass a check."
         return _Rejection(problem, CHECK_PROMPT.format(problem=problem))
+
+
+def wanted_answer(output: object, check: _Callback | None, on_partial: _Callback | None) -> Answer | None:
+    """Check these arguments of `respond`. Return None if any text will do."""
+    if output is None and check is None and on_partial is None:
+        return None
+    return Answer(output, check, on_partial)

@@ -62,12 +62,15 @@ class Team:
             return history
         return self._instructions + [message for message in history if not is_instruction(message)]
 
-    def as_kept(self, seen: list[Message]) -> list[Message]:
-        """Turn what a memory left of `as_seen` back into the first agent's history."""
+    def keep_trimmed(self, seen: list[Message]) -> None:
+        """Make what a memory left of `as_seen` the history, unless that memory was given to `respond`."""
+        state = self._turn.state
+        if self._turn.config.memory is None or "memory" in self._given:
+            return
         if self._active != FIRST_AGENT:
-            own = [message for message in self._turn.state.messages if is_instruction(message)]
+            own = [message for message in state.messages if is_instruction(message)]
             seen = own + [message for message in seen if not is_instruction(message)]
-        return with_active_agent(seen, self._active)
+        state.messages = with_active_agent(seen, self._active)
 
     def _hand_over(self, agent: Specialist, tools: Tools) -> None:
         options = {option: getattr(self._turn.first, option) for option in (*_OF_THE_TURN, *self._given)}
@@ -122,12 +125,13 @@ def _handoffs(tools: Iterable[object]) -> list[Handoff]:
 
 
 def _target(handoff: Handoff, first: str) -> str:
+    """Return the name that the history keeps for the agent that a handoff puts in charge."""
     name = first if handoff.agent is None else handoff.agent.config.name
     return FIRST_AGENT if name == first else name
 
 
 def check_names(config: Config) -> None:
-    """A history knows the agent in charge by its name, so an agent and its specialists need their own."""
+    """Refuse a team in which two agents share a name, since a history knows the one in charge by it."""
     agents: dict[str, Specialist | None] = {config.name: None}
     for handoff in _handoffs(config.tools):
         if (agent := handoff.agent) is not None and agents.setdefault(agent.config.name, agent) is not agent:

@@ -44,10 +44,11 @@ class Helper(FunctionTool):
 
     @property
     def is_resumable(self) -> bool:
-        """If its `run` was replaced, that may do anything around the turn, so it is an ordinary tool."""
+        """False if its `run` was replaced: that code may do anything, so it is run as an ordinary tool."""
         return self.run is self._function
 
     def for_call(self, call: HelperCall) -> Tool:
+        """Return a copy that saves its progress through this call, and resumes from it."""
         tool = Helper(self._ask, name=self.name, description=self.description, call=call)
         schema = tool.schema if self.schema is self._own_schema else self.schema
         return replace(tool, schema=schema, timeout=self.timeout, max_chars=self.max_chars)

@@ -6,16 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from agency._metering.recorder import Recorder, RecordingClient, complete_and_record
-from agency._turn.answer import Answer
 from agency._turn.handoffs import Team
 from agency._turn.helpers import is_resumable
 from agency._turn.progress import unanswered
 from agency._turn.state import checked_messages
-from agency._turn.tool_calls import answer_calls
+from agency._turn.tool_calls import PendingCalls
 from agency._turn.turn import Turn
 from agency.client import Delta, HostedTool, Reply, Request, Sink, without_cut_calls
 from agency.config import Config
-from agency.errors import ContextOverflowError, RequestError, StepLimitError
+from agency.errors import ContextOverflowError, Paused, RequestError, StepLimitError
 from agency.messages import STEERING, Message, is_unfinished, with_distinct_ids
 from agency.tokens import estimate_input
 
@@ -29,37 +28,51 @@ _CALL_IN_TEXT = (
 )
 
 
-async def take_turn(
-    turn: Turn, team: Team, wanted: Answer | None, sample: int | None, *, keep_trimmed: bool
-) -> Any:
-    """Return the answer. With `keep_trimmed`, what the memory returns replaces the history."""
+async def take_turn(turn: Turn, team: Team) -> Any:
+    """Return the answer. However the turn ends, it leaves a history from which another can go on."""
+    state = turn.state
+    state.start_turn(turn.first.name)
+    try:
+        with turn, turn.span():
+            return await _loop(turn, team)
+    except Paused:
+        raise
+    except BaseException:
+        state.close_calls(turn.config, declined=False)
+        state.join_steering(turn.config)
+        raise
+    finally:
+        state.last_recorder = turn.recorder
+        state.is_running = False
+
+
+async def _loop(turn: Turn, team: Team) -> Any:
     state = turn.state
     await state.events.flush()
     team.follow_handoffs()
     if unanswered(state.messages):  # A pause or a crash left them.
-        await answer_calls(turn)
+        await PendingCalls(turn).answer()
         team.follow_handoffs()
     for _ in range(turn.first.max_steps):
         state.join_steering(turn.config)
         messages = await apply_memory(turn, team.as_seen(state.messages))
         try:
-            reply, answer, late_steering = await _ask(turn, messages, wanted, sample)
+            reply, answer, late_steering = await _ask(turn, messages)
         except ContextOverflowError as error:
             messages = await _shorter_messages(turn, team, messages, error)
-            reply, answer, late_steering = await _ask(turn, messages, wanted, sample)
+            reply, answer, late_steering = await _ask(turn, messages)
 
-        if keep_trimmed and turn.config.memory is not None:
-            state.messages = team.as_kept(messages + late_steering)
+        team.keep_trimmed(messages + late_steering)
         message = _accepted(reply, turn.config)
         state.add(turn.config, message)
         if turn.checkpoint is not None:
             await turn.checkpoint()
         await state.events.flush()
         if message.tool_calls:
-            await answer_calls(turn)
+            await PendingCalls(turn).answer()
             team.follow_handoffs()
         elif reply.finish != "unfinished" and not state.steering:
-            if turn.config.tools and (wanted is None or wanted.output is None):
+            if turn.config.tools and (turn.wanted is None or turn.wanted.output is None):
                 _warn_of_call_in_text(message.text, turn.config)
             return answer
     doing = "being steered" if state.steering else "calling tools"
@@ -94,9 +107,7 @@ async def _shorter_messages(
     raise error
 
 
-async def _ask(
-    turn: Turn, messages: list[Message], wanted: Answer | None, sample: int | None
-) -> tuple[Reply, Any, list[Message]]:
+async def _ask(turn: Turn, messages: list[Message]) -> tuple[Reply, Any, list[Message]]:
     """Return the next reply, its value, and the steering messages that came after the memory had run."""
     state, sink = turn.state, turn.sink()
     late_steering: list[Message] = []
@@ -111,21 +122,20 @@ async def _ask(
             state.usage += reply.usage
         return reply
 
-    request = build_request(turn, messages, wanted, sample, sink)
-    if wanted is None:
+    request = build_request(turn, messages, sink)
+    if turn.wanted is None:
         reply = await complete(request)
         answer, must_send = reply.message.text, request.sink is None
     else:
-        reply, answer = await wanted.obtain(complete, request)
-        must_send = not (reply.message.tool_calls or reply.finish == "unfinished")  # It passed the checks.
+        reply, answer = await turn.wanted.obtain(complete, request)
+        # Such a reply was not streamed, and is shown only if it is the answer that passed the checks.
+        must_send = not (reply.message.tool_calls or reply.finish == "unfinished")
     if must_send and sink is not None:
         await sink(Delta(reply.message.text, reasoning=reply.message.reasoning or ""))
     return reply, answer, late_steering
 
 
-def build_request(
-    turn: Turn, messages: list[Message], wanted: Answer | None, sample: int | None, sink: Sink | None
-) -> Request:
+def build_request(turn: Turn, messages: list[Message], sink: Sink | None) -> Request:
     config, may_stream = turn.config, turn.config.stream is not False
     if not messages:
         raise RequestError(f"Agent {config.name!r} has an empty history. Call listen() before respond().")
@@ -139,10 +149,10 @@ def build_request(
         effort=config.effort,
         stop=config.stop,
         params=config.params,
-        sample=sample,
+        sample=turn.sample,
         sink=sink if may_stream else None,
     )
-    return request if wanted is None else wanted.first_request(request, may_stream=may_stream)
+    return request if turn.wanted is None else turn.wanted.first_request(request, may_stream=may_stream)
 
 
 def _tool_choice(turn: Turn, messages: list[Message]) -> str | None:
@@ -179,7 +189,7 @@ def _accepted(reply: Reply, config: Config) -> Message:
 
 
 def _warn_of_call_in_text(text: str, config: Config) -> None:
-    """It is not run, since the model may only be quoting a call, perhaps from a page that it has read."""
+    """Warn of a call written as text. It is not run: the model may be quoting a page that it has read."""
     for tool in config.tools:
         if isinstance(tool, HostedTool):
             continue

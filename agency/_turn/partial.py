@@ -6,8 +6,8 @@ from typing import Any
 
 import pydantic_core
 
-from agency._metering.recorder import current_recorder
-from agency._util.loops import call_and_await, restore
+from agency._metering.recorder import current_recorder, with_recorder
+from agency._util.loops import call_and_await
 from agency.client import Delta, Sink
 
 # The text is read again from its start each time, so a long one is read only once it has grown by this share.
@@ -31,19 +31,13 @@ class PartialValue:
         self._shown: object = _NOTHING
 
     def sink(self) -> Sink:
-        recorder = current_recorder.get()
+        return with_recorder(current_recorder.get(), self._add)
 
-        async def sink(delta: Delta) -> None:
-            self._text += delta.text
-            if len(self._text) > self._size_when_read * (1 + _LEAST_GROWTH):
-                self._size_when_read = len(self._text)
-                token = current_recorder.set(recorder)  # A call that the handler makes is not the client's.
-                try:
-                    await self.show(self._text)
-                finally:
-                    restore(current_recorder, token)
-
-        return sink
+    async def _add(self, delta: Delta) -> None:
+        self._text += delta.text
+        if len(self._text) > self._size_when_read * (1 + _LEAST_GROWTH):
+            self._size_when_read = len(self._text)
+            await self.show(self._text)
 
     async def show(self, text: str) -> None:
         value = self._read(text)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from agency._metering.backend import describe
-from agency._turn.answer import Answer
 from agency._turn.handoffs import Team
 from agency._turn.loop import apply_memory, build_request
 from agency._turn.progress import unanswered
@@ -17,15 +16,15 @@ from agency.tokens import estimate_input
 PLACEHOLDER_RESULT = "(This call has not run yet. Its result will go here.)"
 
 
-async def preview_turn(turn: Turn, team: Team, wanted: Answer | None, sample: int | None) -> Preview:
-    """The turn must have a state of its own, so that the agent's is untouched."""
+async def preview_turn(turn: Turn, team: Team) -> Preview:
+    """Return the turn's first request. This changes the turn's state, which must be a copy of the agent's."""
     state = turn.state
     results = [Message("tool", PLACEHOLDER_RESULT, tool_call_id=c.id) for c in unanswered(state.messages)]
     state.messages += results + state.steering
     team.follow_handoffs()
     seen = team.as_seen(state.messages)
     messages = await apply_memory(turn, seen)
-    request = build_request(turn, messages, wanted, sample, None if turn.sink() is None else _discard)
+    request = build_request(turn, messages, None if turn.sink() is None else _discard)
     preview = getattr(describe(turn.config.client).provider, "preview", None)
     url, body = (None, None) if preview is None else preview(request)
     tokens = await estimate_input(request)
@@ -38,7 +37,7 @@ async def _discard(delta: Delta) -> None:
 
 
 def _dropped(history: Sequence[Message], kept: Sequence[Message]) -> tuple[Message, ...]:
-    """Of equal messages, the newest are taken to be those that were kept."""
+    """Return the messages that were not kept. Of equal ones, the newest are taken to have been kept."""
     remaining = Counter(kept)
     dropped = []
     for message in reversed(history):

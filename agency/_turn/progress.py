@@ -103,8 +103,6 @@ def helper_id_prefix(call: ToolCall) -> str:
 
 def active_agent(history: Sequence[Message]) -> str:
     """Return the name that the latest handoff gave. One takes effect once the calls beside it have ended."""
-    if not [message for message in history if message.agent_data]:
-        return FIRST_AGENT
     if unanswered(history):
         history = history[: last_reply_index(history) + 1]
     names = [agent_data(message).get("active") for message in history if message.agent_data]

@@ -39,17 +39,20 @@ class EventQueue:
             await call_and_await(self._queued.popleft())
 
 
+def distinct(*functions: T | None) -> list[T]:
+    """Leave out None and repeats. A user's callable may not be hashable, so a set will not do."""
+    return [each for n, each in enumerate(functions) if each is not None and each not in functions[:n]]
+
+
 def combine_handlers(*handlers: EventHandler | None) -> EventHandler | None:
     """Return one handler that calls each of these, once."""
-    distinct = [
-        handler for n, handler in enumerate(handlers) if handler is not None and handler not in handlers[:n]
-    ]
+    to_call = distinct(*handlers)
 
     async def handle(event: Event) -> None:
-        for handler in distinct:
+        for handler in to_call:
             await call_and_await(handler, event)
 
-    return handle if distinct else None
+    return handle if to_call else None
 
 
 def with_parent(handler: EventHandler | None, parent: str | None) -> EventHandler | None:

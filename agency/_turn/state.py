@@ -8,6 +8,7 @@ from agency._turn.progress import last_reply_index, saved_helpers, unanswered, w
 from agency._turn.reporting import EventQueue
 from agency.client import Reply, Usage
 from agency.config import Config
+from agency.errors import BusyError
 from agency.messages import STEERING, Message
 from agency.tools.tool import error_result
 
@@ -15,8 +16,6 @@ HELPER_STOPPED = "A call that this helper needed was declined, so it stopped. It
 INTERRUPTED = "interrupted; may have taken effect"
 DECLINED = "The user declined this call, so it was not run."
 NOT_RUN = "The turn ended before this call was run."
-
-_NO_USAGE = Usage()
 
 
 class AgentState:
@@ -29,7 +28,7 @@ class AgentState:
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.set_history(messages)
-        self.usage = _NO_USAGE
+        self.usage = Usage()
         self.last_reply: Reply | None = None
         self.last_recorder: Recorder | None = None
         self.events = EventQueue()
@@ -41,21 +40,27 @@ class AgentState:
             return (*self.messages, *self.steering)
 
     def set_history(self, messages: Iterable[Message]) -> None:
+        """Replace the history. Steering messages that follow an unanswered call go back to waiting."""
         history, steering = checked_messages(messages), list[Message]()
         while history and history[-1].origin == STEERING and unanswered(history):
             steering.insert(0, history.pop())
         self.messages, self.steering = history, steering
 
-    def start_turn(self) -> bool:
-        """Mark the agent as running, and return whether it was idle."""
+    def check_idle(self, name: str) -> None:
+        if self.is_running:
+            raise BusyError(
+                f"Agent {name!r} is in the middle of a turn. Wait for it, or use fork() to work in parallel."
+            )
+
+    def start_turn(self, name: str) -> None:
         with self._lock:
-            was_running, self.is_running = self.is_running, True
-        return not was_running
+            self.check_idle(name)
+            self.is_running = True
 
     def add(self, config: Config, *messages: Message) -> None:
         """Add messages to the history, and report them."""
         self.messages += messages
-        self._report(config, messages)
+        self.report(config, messages)
 
     def append(self, config: Config, message: Message) -> None:
         """Add a message of the application's, between turns."""
@@ -74,7 +79,7 @@ class AgentState:
                 self.steering.append(Message("user", text, origin=STEERING))
                 return
             self.messages.append(message)
-        self._report(config, [message])
+        self.report(config, [message])
 
     def join_steering(self, config: Config) -> list[Message]:
         """Move the steering messages into the history, and return them. Every call must have its result."""
@@ -83,7 +88,7 @@ class AgentState:
         with self._lock:
             joined, self.steering = self.steering, []
             self.messages += joined
-        self._report(config, joined)
+        self.report(config, joined)
         return joined
 
     def close_calls(self, config: Config, *, declined: bool) -> None:
@@ -98,7 +103,7 @@ class AgentState:
             config, *(error_result(call, started if call.id in helpers else unstarted) for call in calls)
         )
 
-    def _report(self, config: Config, messages: Iterable[Message]) -> None:
+    def report(self, config: Config, messages: Iterable[Message]) -> None:
         for message in messages:
             self.events.message_added(config, message)
 

@@ -61,13 +61,8 @@ class _Call:
         self.result = result
 
 
-async def answer_calls(turn: Turn) -> None:
-    """Put the unanswered calls to `approve`, run them at once, and add their results to the history."""
-    await _Step(turn).run()
-
-
-class _Step:
-    """The unanswered calls of one reply.
+class PendingCalls:
+    """The unanswered calls of a turn's latest reply.
 
     Each call is first recorded as interrupted, and its result then replaces that. So however the turn
     ends, and whenever the history is saved or forked, no call that has started can be started again. A
@@ -82,7 +77,8 @@ class _Step:
         self._tools = {tool.name: tool for tool in turn.config.tools if isinstance(tool, Tool)}
         self._calls: list[_Call] = []
 
-    async def run(self) -> None:
+    async def answer(self) -> None:
+        """Put the calls to `approve`, run them at once, and add their results to the history."""
         turn = self._turn
         for written in unanswered(self._history):
             self._calls.append(await self._prepare(written))
@@ -99,8 +95,7 @@ class _Step:
             finally:
                 if not tasks:  # The checkpoint failed, so nothing has started.
                     del self._history[self._first_result :]
-                for result in self._history[self._first_result :]:
-                    turn.state.events.message_added(turn.config, result)
+                turn.state.report(turn.config, self._history[self._first_result :])
         await turn.state.events.flush()
         for call in self._calls:
             if call.pause is not None:
@@ -125,6 +120,7 @@ class _Step:
         return call
 
     def _resume(self, call: _Call, tool: Tool | None, saved: Any) -> _Call:
+        """Prepare a call whose helper has started before. It was approved then, and needs no approval now."""
         if (arguments := SavedHelper.from_dict(saved).arguments) is not None:
             call.approved = replace(call.written, arguments=arguments)
         if is_resumable(tool):  # Else the agent has been given other tools since.

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Self
 
-from agency._metering.recorder import Recorder, current_recorder
+from agency._metering.recorder import Recorder, with_recorder
 from agency._metering.tracing import Tracer, find_tracer
-from agency._turn.reporting import text_writer
+from agency._turn.answer import Answer
+from agency._turn.reporting import distinct, text_writer
 from agency._turn.state import AgentState
 from agency._util.loops import call_and_await, restore
 from agency.client import Delta, Sink, as_specs
@@ -24,6 +25,8 @@ class Turn:
         config: The options of the agent in charge. They are `first`, unless a handoff has been made.
         tool_specs: What each of its requests says of its tools.
         state: The agent's history, usage and queued events.
+        wanted: The type and the check that the answer must satisfy. It is None if any text will do.
+        sample: The `sample` of its requests.
         caller: The turn that this one runs inside, as a helper does.
         recorder: Collects its attempts and tool calls, and those of the turns inside it.
         tracer: That of a `Traced` in its stack, else its caller's, else None.
@@ -32,19 +35,20 @@ class Turn:
         id_prefix: In a helper that can be resumed, what goes before the ids that `approve` sees.
     """
 
-    def __init__(self, config: Config, state: AgentState) -> None:
-        refuse_tools_in_workflow(config.tools)
-        self.first = self.config = config
-        self.tool_specs = as_specs(config.tools)
+    def __init__(
+        self, config: Config, state: AgentState, wanted: Answer | None = None, sample: int | None = None
+    ) -> None:
+        self.first = config
         self.state = state
+        self.wanted = wanted
+        self.sample = sample
         self.caller = current_turn.get()
-        self.recorder = Recorder(agent=config.name)
-        self.tracer: Tracer | None = find_tracer(config.client) or (
-            self.caller.tracer if self.caller else None
-        )
+        self.recorder = Recorder()
+        self.tracer: Tracer | None = self.caller.tracer if self.caller else None
         self.checkpoint: Callable[[], Awaitable[None]] | None = None
         self.shared_approvers: Sequence[Approve] = ()
         self.id_prefix = ""
+        self.put_in_charge(config)
 
     def __enter__(self) -> Self:
         self._token = current_turn.set(self)
@@ -56,7 +60,7 @@ class Turn:
         restore(current_turn, self._token)
         # A task that outlives this turn still refers to it, and must not keep a chain of callers in memory.
         del self._token
-        self.caller = self.checkpoint = None
+        self.caller = self.checkpoint = self.wanted = None
 
     @property
     def is_resumable_helper(self) -> bool:
@@ -71,11 +75,7 @@ class Turn:
 
     def approvers(self) -> list[Approve]:
         """Return the functions that must all agree to a call, each once, outermost first."""
-        distinct: list[Approve] = []
-        for approve in (*self.shared_approvers, self.first.approve, self.config.approve):
-            if approve is not None and approve not in distinct:
-                distinct.append(approve)
-        return distinct
+        return distinct(*self.shared_approvers, self.first.approve, self.config.approve)
 
     def span(self) -> AbstractContextManager[object]:
         return nullcontext() if self.tracer is None else self.tracer.agent_span(self.config)
@@ -94,19 +94,14 @@ class Turn:
             return None
 
         async def sink(delta: Delta) -> None:
-            # This runs inside the client. A call that a handler makes is the turn's, and not that client's.
-            token = current_recorder.set(self.recorder)
-            try:
-                if delta.reasoning:
-                    await self.emit("reasoning", delta.reasoning)
-                if delta.text and write is not None:
-                    await call_and_await(write, delta.text)
-                if delta.text and config.on_event is not None:
-                    await self.emit("text", delta.text)
-            finally:
-                restore(current_recorder, token)
+            if delta.reasoning:
+                await self.emit("reasoning", delta.reasoning)
+            if delta.text and write is not None:
+                await call_and_await(write, delta.text)
+            if delta.text and config.on_event is not None:
+                await self.emit("text", delta.text)
 
-        return sink
+        return with_recorder(self.recorder, sink)
 
 
 current_turn: ContextVar[Turn | None] = ContextVar("current_turn", default=None)

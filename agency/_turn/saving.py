@@ -1,11 +1,14 @@
-"""The saved-history file."""
+"""Saving a history: its file, and the calls of an application's `checkpoint` function."""
 
+import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from agency._storage.files import read_document, write_document
 from agency._turn.progress import check_agent_data
 from agency._util.fields import without_unset
+from agency._util.loops import call_and_await
 from agency._util.workflows import refuse_in_workflow
 from agency.errors import FormatError
 from agency.messages import STEERING, Message
@@ -50,3 +53,23 @@ def read_history(path: str | os.PathLike[str]) -> tuple[str, Ancestors, list[Mes
         except ValueError as error:
             raise FormatError(f"{path} is damaged at message {number}. {error}") from None
     return conversation, ancestors, messages
+
+
+class Checkpoints:
+    """The checkpoints of one turn, which its parallel calls and helpers share."""
+
+    def __init__(self, save: Callable[[Any], object], agent: object) -> None:
+        self._save = save
+        self._agent = agent
+        self._lock = asyncio.Lock()
+        self._failure: Exception | None = None
+
+    async def take(self) -> None:
+        async with self._lock:  # An older save must not overtake a newer one.
+            if self._failure is not None:  # The turn is ending, and another helper must not go on meanwhile.
+                raise self._failure
+            try:
+                await call_and_await(self._save, self._agent)
+            except Exception as error:
+                self._failure = error
+                raise
