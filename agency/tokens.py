@@ -136,6 +136,9 @@ class MessageCounter:
             await in_thread(count_new)  # Any other counter may be slow, or download a vocabulary.
         return counts
 
+    async def total(self, *items: Message | ToolSpec) -> int:
+        return sum(await self.count(items))
+
     def _count(self, item: Message | ToolSpec) -> int:
         if isinstance(item, ToolSpec):
             return self._counter(json.dumps(item.to_dict(), ensure_ascii=False))
@@ -152,7 +155,7 @@ _request_counter = MessageCounter()
 
 async def estimate_input(request: Request) -> int:
     """Estimate the tokens of a request's messages, tools and output schema."""
-    tokens = sum(await _request_counter.count([*request.messages, *request.tools]))
+    tokens = await _request_counter.total(*request.messages, *request.tools)
     return tokens if request.output_schema is None else tokens + estimate_tokens(str(request.output_schema))
 
 

@@ -43,19 +43,19 @@ async def shortened(results: dict[int, Message], tokens: int, counter: MessageCo
     fitted: dict[int, Message] = {}
     for index in sorted(results, key=costs.__getitem__):
         fitted[index] = await _fit(results[index], tokens // (len(results) - len(fitted)), counter)
-        tokens -= sum(await counter.count([fitted[index]]))
+        tokens -= await counter.total(fitted[index])
     return fitted
 
 
 async def _fit(result: Message, tokens: int, counter: MessageCounter) -> Message:
     """Leave out its last files while they take over half of the tokens, and then cut its text's middle."""
-    if sum(await counter.count([result])) <= tokens:
+    if await counter.total(result) <= tokens:
         return result
-    while result.attachments and sum(await counter.count([replace(result, text="")])) > tokens // 2:
+    while result.attachments and await counter.total(replace(result, text="")) > tokens // 2:
         *files, last = result.attachments
         result = replace(result, text=f"{result.text}\n{attachment_note(last)}".lstrip(), attachments=files)
     length, fitted = len(result.text), result
-    while length and (cost := sum(await counter.count([fitted]))) > tokens:
+    while length and (cost := await counter.total(fitted)) > tokens:
         length = max(0, int(length * 0.95 * tokens / cost))
         fitted = replace(result, text=shorten(result.text, length))
     return fitted

@@ -9,7 +9,6 @@ from agency._util.templates import Template
 from agency.client import Client, Request
 from agency.config import Config
 from agency.errors import MemoryLimitError, OutputError
-from agency.memory._notes import after_system_messages, transcribe
 from agency.memory._views import SUMMARY
 from agency.memory._window import Window
 from agency.messages import Message
@@ -64,7 +63,7 @@ class SummaryWriter:
         # A quarter of the room is for recent messages and a quarter for the summary.
         available = limit - window.required
         kept, dropped = window.split(window.required + available // 4)
-        free = limit - sum(await self._counter.count([*config.tools, *kept]))
+        free = limit - await self._counter.total(*config.tools, *kept)
         if await self._cost("") >= free:
             raise MemoryLimitError(
                 f"No summary fits in the {free} tokens that are left of {self._owner}'s {limit}. "
@@ -130,7 +129,20 @@ class SummaryWriter:
         return fitting
 
     async def _cost(self, summary: str) -> int:
-        return sum(await self._counter.count([_summary_message(summary)]))
+        return await self._counter.total(_summary_message(summary))
+
+
+def transcribe(message: Message) -> str:
+    """Write a message as a line of a transcript."""
+    parts = [f"{message.role}: {message.text}"]
+    parts += [f"[attached {attachment.media_type}]" for attachment in message.attachments]
+    parts += [f"[called {call.name} with {call.arguments}]" for call in message.tool_calls]
+    return " ".join(parts)
+
+
+def after_system_messages(notes: list[Message], messages: list[Message]) -> list[Message]:
+    at = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    return messages[:at] + notes + messages[at:]
 
 
 def split_summaries(history: Sequence[Message]) -> tuple[list[Message], list[Message]]:

@@ -72,5 +72,5 @@ def _without_instructions(history: Sequence[Message]) -> tuple[Message, ...]:
 
 
 def _is_instruction(message: Message) -> bool:
-    """These are always sent, and may change from turn to turn."""
+    """Whether it is a system message other than a summary. These are always sent, and may change."""
     return message.role == "system" and message.origin != SUMMARY

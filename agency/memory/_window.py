@@ -1,10 +1,12 @@
-"""Where a history may be cut. Every memory keeps its promises through this module."""
+"""Where a history may be cut, so that it stays valid. Every memory uses this."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from agency.config import Config
 from agency.errors import MemoryLimitError
 from agency.messages import STEERING, Message, is_unfinished
+from agency.tokens import MessageCounter
 
 _SHORT_ANSWER = 200
 
@@ -64,7 +66,8 @@ class Window:
         self.required = reserved + sum(costs[index] for index in self._pinned)
 
     def _continues(self, group: list[int], message: Message) -> bool:
-        if message.provider_data and is_unfinished(message):
+        """Whether a message belongs to the group before it."""
+        if is_unfinished(message):
             return is_unfinished(self._messages[group[-1]])
         is_observation = message.role == "user" and message.origin not in (None, STEERING)
         return message.role == "tool" or (is_observation and self._messages[group[0]].role == "assistant")
@@ -176,3 +179,8 @@ class Window:
 
     def _cost(self, indexes: list[int]) -> int:
         return sum(self._costs[index] for index in indexes)
+
+
+async def token_window(messages: Sequence[Message], config: Config, counter: MessageCounter) -> Window:
+    """Return a window whose costs are tokens, with room reserved for the tools' definitions."""
+    return Window(messages, await counter.count(messages), reserved=await counter.total(*config.tools))

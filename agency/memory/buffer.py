@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from agency._util.checks import check_count, check_share
 from agency.config import Config
 from agency.memory._views import as_last_sent, remember
-from agency.memory._window import Window
+from agency.memory._window import Window, token_window
 from agency.messages import Message
 from agency.tokens import Counter, MessageCounter, estimate_tokens
 
@@ -44,8 +44,7 @@ class TokenBufferMemory:
     async def __call__(self, messages: Sequence[Message], config: Config) -> list[Message]:
         settings, keeps_prefix = (self._max_tokens, self._trim_to), self._trim_to < 1
         history = as_last_sent(messages, config, settings) if keeps_prefix else messages
-        tools = sum(await self._counter.count(config.tools))
-        window = Window(history, await self._counter.count(history), reserved=tools)
+        window = await token_window(history, config, self._counter)
         window.check(self._max_tokens, "tokens")
         kept, dropped = window.trim(self._max_tokens, self._trim_to)
         if dropped and keeps_prefix:

@@ -7,11 +7,15 @@ from agency._util.checks import check_count
 from agency.client import Client
 from agency.config import Config
 from agency.errors import MemoryLimitError
-from agency.memory._notes import after_system_messages
 from agency.memory._results import cleared_results, shortened
-from agency.memory._summary_writer import SUMMARY_PROMPT, SummaryWriter, split_summaries
+from agency.memory._summary_writer import (
+    SUMMARY_PROMPT,
+    SummaryWriter,
+    after_system_messages,
+    split_summaries,
+)
 from agency.memory._views import as_last_sent, remember
-from agency.memory._window import Window
+from agency.memory._window import Window, token_window
 from agency.messages import Message
 from agency.tokens import Counter, MessageCounter, estimate_tokens
 
@@ -70,23 +74,26 @@ class CompactingMemory:
     ) -> list[Message]:
         # What is fixed: the tools, the instructions, the task and the newest calls. The rest is the room.
         unread = _unread_results(messages)
-        window = await self._window(messages, config, not_counted=unread)
+        costs = await self._counter.count(messages)
+        for index in unread:  # These can be shortened, so they are not fixed.
+            costs[index] = 0
+        window = Window(messages, costs, reserved=await self._counter.total(*config.tools))
         limit, size = self._max_tokens, await self._size([*summaries, *messages], config)
         task = window.task_indexes(limit, latest=(min(limit, size // 2) if config.overflowed else limit) // 4)
         window.pin(task)
         fixed = window.required
-        if config.overflowed:  # The limit has proved too high, so the history's own size is the measure.
+        if config.overflowed:  # The limit has proved too high, so halve the history instead.
             limit = min(limit, (fixed + size) // 2)
         room = limit - fixed
 
         messages, kept = await self._clear(messages, unread, room // 2, config)
-        results = sum(await self._counter.count([messages[index] for index in kept]))
+        results = await self._counter.total(*(messages[index] for index in kept))
         others = await self._size([*summaries, *messages], config) - fixed - results
         newest = {index: messages[index] for index in unread}
         newest = await shortened(newest, room - min(others, room // 4), self._counter)
         messages = [newest.get(index, message) for index, message in enumerate(messages)]
 
-        window = await self._window(messages, config)
+        window = await token_window(messages, config, self._counter)
         window.pin(task)
         window.check(limit, "tokens")
         frees_too_little = others + results > room * 3 // 4 and others > room // 4
@@ -110,16 +117,8 @@ class CompactingMemory:
                 cleared[index] = notes[index]
         return cleared, kept
 
-    async def _window(
-        self, messages: list[Message], config: Config, not_counted: Sequence[int] = ()
-    ) -> Window:
-        costs = await self._counter.count(messages)
-        for index in not_counted:
-            costs[index] = 0
-        return Window(messages, costs, reserved=await self._size([], config))
-
     async def _size(self, messages: Sequence[Message], config: Config) -> int:
-        return sum(await self._counter.count([*config.tools, *messages]))
+        return await self._counter.total(*config.tools, *messages)
 
 
 def _unread_results(messages: Sequence[Message]) -> list[int]:

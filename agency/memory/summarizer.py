@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from agency._util.checks import check_count
 from agency.client import Client
 from agency.config import Config
-from agency.memory._notes import after_system_messages
-from agency.memory._summary_writer import SUMMARY_PROMPT, SummaryWriter, split_summaries
+from agency.memory._summary_writer import (
+    SUMMARY_PROMPT,
+    SummaryWriter,
+    after_system_messages,
+    split_summaries,
+)
 from agency.memory._views import as_last_sent, remember
-from agency.memory._window import Window
+from agency.memory._window import token_window
 from agency.messages import Message
 from agency.tokens import Counter, MessageCounter, estimate_tokens
 
@@ -45,11 +49,9 @@ class SummarizerMemory:
 
     async def __call__(self, messages: Sequence[Message], config: Config) -> list[Message]:
         earlier, rest = split_summaries(as_last_sent(messages, config, self._settings))
-        costs = await self._counter.count(rest)
-        tools = sum(await self._counter.count(config.tools))
-        window = Window(rest, costs, reserved=tools)
+        window = await token_window(rest, config, self._counter)
         window.check(self._max_tokens, "tokens")
-        if tools + sum(costs) + sum(await self._counter.count(earlier)) <= self._max_tokens:
+        if await self._counter.total(*config.tools, *earlier, *rest) <= self._max_tokens:
             kept, _ = window.split(self._max_tokens)
             return after_system_messages(earlier, kept)
         kept = await self._writer.fold(window, earlier, self._max_tokens, config)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from agency._util.checks import check_count, check_share
 from agency._util.text import digest, passages
 from agency.config import Config
-from agency.memory._notes import transcribe
+from agency.memory._summary_writer import transcribe
 from agency.memory._views import as_last_sent, remember
-from agency.memory._window import Window
+from agency.memory._window import token_window
 from agency.messages import RECALL, Message
 from agency.tokens import Counter, MessageCounter, estimate_tokens
 
@@ -60,8 +60,7 @@ class VectorMemory:
         settings, keeps_prefix = (RECALL, self._max_tokens, self._trim_to), self._trim_to < 1
         history = as_last_sent(messages, config, settings) if keeps_prefix else messages
         rest = [message for message in history if message.origin != RECALL]
-        tools = sum(await self._counter.count(config.tools))
-        window = Window(rest, await self._counter.count(rest), reserved=tools)
+        window = await token_window(rest, config, self._counter)
         window.check(self._max_tokens, "tokens")
         limit = self._max_tokens - (self._max_tokens - window.required) // 4
         kept, dropped = window.trim(limit, self._trim_to)
@@ -69,24 +68,23 @@ class VectorMemory:
         if dropped and keeps_prefix:
             remember(messages, config, settings, kept)
 
-        free = self._max_tokens - tools - sum(await self._counter.count(kept))
+        free = self._max_tokens - await self._counter.total(*config.tools, *kept)
+        asked = [index for index, m in enumerate(kept) if m.role == "user" and m.origin is None]
+        if not asked or not (question := kept[asked[-1]].text).strip():
+            return kept
         chosen: list[Record] = []
-        for record in await self._relevant(kept, config):
-            if sum(await self._counter.count([_note([*chosen, record])])) <= free:
+        for record in await self._relevant(question, kept, config):
+            if await self._counter.total(_note([*chosen, record])) <= free:
                 chosen.append(record)
-        if chosen:  # It differs for each question, so it goes late, where it spoils no cached prefix.
-            asked = [index for index, m in enumerate(kept) if m.role == "user" and m.origin is None]
+        if chosen:  # The note differs for each question, so it goes late, where it spoils no cached prefix.
             kept.insert(asked[-1], _note(chosen))
         return kept
 
-    async def _relevant(self, kept: list[Message], config: Config) -> list["Record"]:
+    async def _relevant(self, question: str, kept: list[Message], config: Config) -> list["Record"]:
         """Return the best stored passages that are not being sent anyway."""
-        asked = [message.text for message in kept if message.role == "user" and message.origin is None]
-        if not asked or not asked[-1].strip():
-            return []
         found = []
         for scope, until in [(config.conversation, None), *config.ancestors]:
-            found += await self._store.search(asked[-1], scope=scope, k=2 * self._recall, until=until)
+            found += await self._store.search(question, scope=scope, k=2 * self._recall, until=until)
         sent = {record.id for record in _records(kept, "")}
         new = {r.id: r for r in found if r.id not in sent and r.score >= self._min_score}
         return sorted(new.values(), key=lambda record: -record.score)[: self._recall]
