@@ -12,7 +12,7 @@ from agency.messages import Message
 Finish = Literal["stop", "length", "tool_calls", "refusal", "unfinished"]
 Effort = Literal["none", "low", "medium", "high"]
 
-# Of any day, since a recorded reply may have copied the sentence into a later prompt.
+# It matches any day's date, since a recorded reply may have copied the sentence into a later prompt.
 DATE_SENTENCE = re.compile(r"Today is \S+, \d{4}-\d\d-\d\d\.")
 EFFORTS = get_args(Effort)
 _FINISHES = get_args(Finish)
@@ -190,7 +190,7 @@ def without_date(request: Request) -> Request:
 def as_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     """Read one stop text, or several, as a tuple."""
     stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
-    if stops and not all(isinstance(text, str) and text for text in stops):
+    if not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"stop must be a non-empty text or a list of them, not {stop!r}.")
     return stops
 
@@ -219,15 +219,8 @@ class Usage:
     web_searches: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
-            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
-            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
-            cache_write_1h_tokens=self.cache_write_1h_tokens + other.cache_write_1h_tokens,
-            web_searches=self.web_searches + other.web_searches,
-        )
+        names = Usage.__dataclass_fields__
+        return Usage(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
     def to_dict(self) -> dict[str, Any]:
         """Return the counts that are not zero."""
@@ -273,16 +266,8 @@ class Reply:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the reply as JSON values, without its unset fields."""
-        return without_unset(
-            message=self.message.to_dict(),
-            finish=self.finish,
-            usage=self.usage.to_dict(),
-            model=self.model,
-            cached=self.cached,
-            fallback=self.fallback,
-            reported_usd=self.reported_usd,
-            tier=self.tier,
-        )
+        fields = {name: getattr(self, name) for name in Reply.__dataclass_fields__}
+        return without_unset(**fields | {"message": self.message.to_dict(), "usage": self.usage.to_dict()})
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

@@ -151,6 +151,6 @@ class Config:
 
 
 def refuse_option(attribute: str) -> None:
-    """Setting an option as an attribute would otherwise do nothing, in silence."""
+    """Raise if an option is being set as an attribute, which would have no effect."""
     if attribute in Config.__dataclass_fields__:
         raise AttributeError(f"An agent's options are fixed. Write agent = agent.fork({attribute}=...).")

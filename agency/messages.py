@@ -6,17 +6,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from agency._util.fields import read_fields, without_unset
 from agency._util.text import digest, fix_surrogates
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+# Values of a message's `origin`.
 STEERING = "steer"
 RECALL = "recall"
 
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = get_args(Role)
 MEDIA_TYPES = {
     ".png": "image/png",
     ".jpg": "image/jpeg",
@@ -221,8 +222,7 @@ class Message:
         object.__setattr__(self, "citations", tuple(self.citations))
         object.__setattr__(self, "reasoning", fix_surrogates(self.reasoning) if self.reasoning else None)
         object.__setattr__(self, "provider_data", self.provider_data or None)
-        if self.agent_data is not None:
-            object.__setattr__(self, "agent_data", self.agent_data or None)
+        object.__setattr__(self, "agent_data", self.agent_data or None)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the message as JSON values, without its unset fields."""
@@ -233,16 +233,9 @@ class Message:
             data["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         if self.citations:
             data["citations"] = [citation.to_dict() for citation in self.citations]
-        if self.tool_call_id or self.is_error or self.reasoning or self.origin or self.provider_data:
-            data |= without_unset(
-                tool_call_id=self.tool_call_id,
-                is_error=self.is_error,
-                reasoning=self.reasoning,
-                origin=self.origin,
-                provider_data=self.provider_data,
-            )
-        if self.agent_data:
-            data["agent_data"] = self.agent_data
+        for name in ("tool_call_id", "is_error", "reasoning", "origin", "provider_data", "agent_data"):
+            if value := getattr(self, name):
+                data[name] = value
         return data
 
     @classmethod
@@ -282,7 +275,7 @@ def with_distinct_ids(calls: Sequence[ToolCall]) -> tuple[ToolCall, ...]:
 
 
 def new_call_id(base: str, history: Sequence[Message]) -> str:
-    """Make an id for a call that has none. A memory may keep a history, and so `base`, from changing."""
+    """Make an id for a call that has none. `base` alone may be taken, once a memory trims the history."""
     taken = [call.id for message in history for call in message.tool_calls if call.id.startswith(base)]
     return f"{base}_{digest(*taken)[:8]}" if taken else base
 

@@ -82,7 +82,7 @@ def layers(client: object) -> list[object]:
 
 
 def refuse_client_in_workflow(client: object) -> None:
-    """Our providers and wrappers use sockets, threads or the real clock."""
+    """In a workflow, refuse our providers and wrappers, which use sockets, threads or the real clock."""
     if in_workflow():
         for layer in layers(client):
             if attribute(layer, "_runs_in_workflow") is False:

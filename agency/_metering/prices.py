@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from agency._metering.usage import BATCH_TIER
 from agency.client import Usage
@@ -93,8 +94,7 @@ def _at_price(usage: Usage, price: Price, tier: str | None) -> float:
 
 
 def _published(usage: Usage, model: str, endpoint: str | None, tier: str | None, when: float) -> float | None:
-    from datetime import UTC, datetime
-
+    """Return the price that `genai-prices` lists, or None."""
     import genai_prices  # It takes half a second, so only a program that asks for a price loads it.
 
     counts = genai_prices.Usage(

@@ -51,7 +51,7 @@ class Tracer:
                 raise
 
     def agent_span(self, config: Config) -> AbstractContextManager["Span"]:
-        """It has no usage, so that summing all spans gives what was spent."""
+        """Start a turn's span. It has no usage, so that summing all spans gives what was spent."""
         backend = describe(config.client)
         attributes = {
             "gen_ai.agent.name": config.name,

@@ -21,7 +21,7 @@ _CONNECTIONS = 32
 
 
 def redis_options() -> dict[str, Any]:
-    """Short time limits, and no retries: a write that is sent twice would be counted twice."""
+    """Return short time limits, and no retries: a write that is sent twice would be counted twice."""
     return {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry": None}
 
 

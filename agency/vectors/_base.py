@@ -121,7 +121,7 @@ class Store(ABC):
 
     @abstractmethod
     async def _nearest(self, vector: Vectors, scope: str, k: int, until: float | None) -> list[Record]:
-        """Search."""
+        """Return what `search` does, given the query's vector."""
 
 
 def encode_data(record: Record) -> str:

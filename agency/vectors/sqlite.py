@@ -26,6 +26,7 @@ CREATE TRIGGER IF NOT EXISTS count_removals AFTER DELETE ON vectors
     BEGIN UPDATE vector_model SET removals = removals + 1; END;
 """
 _SELECT = "SELECT id, text, scope, data, time FROM vectors"
+_INSERT = "INSERT INTO vectors (scope, id, text, data, time, vector) VALUES (?, ?, ?, ?, ?, ?)"
 _DELETE = "DELETE FROM vectors WHERE scope = ? AND id = ?"
 _SCOPES_IN_MEMORY = 1024
 
@@ -50,10 +51,8 @@ class SQLiteStore(Store):
     async def records(self, scope: str | None = None) -> list[Record]:
         """Return the records of one scope, or of all, oldest first."""
         where, values = ("", ()) if scope is None else ("WHERE scope = ?", (scope,))
-        return [
-            _record(row)
-            for row in await self._database.execute(f"{_SELECT} {where} ORDER BY number", *values)
-        ]
+        rows = await self._database.execute(f"{_SELECT} {where} ORDER BY number", *values)
+        return [_record(row) for row in rows]
 
     async def delete(self, ids: Iterable[str], *, scope: str = "") -> None:
         """Remove records. An id that is not there is ignored."""
@@ -77,18 +76,9 @@ class SQLiteStore(Store):
             else:
                 database.execute("INSERT INTO vector_model VALUES (?, ?, 0)", (self.embedder.model, size))
             for record, vector in zip(records, vectors.astype("<f4"), strict=True):
+                row = (record.scope, record.id, record.text, encode_data(record), record.time)
                 database.execute(_DELETE, (record.scope, record.id))
-                database.execute(
-                    "INSERT INTO vectors (scope, id, text, data, time, vector) VALUES (?, ?, ?, ?, ?, ?)",
-                    (
-                        record.scope,
-                        record.id,
-                        record.text,
-                        encode_data(record),
-                        record.time,
-                        vector.tobytes(),
-                    ),
-                )
+                database.execute(_INSERT, (*row, vector.tobytes()))
 
         await self._database.write(put)
 
@@ -101,7 +91,7 @@ class SQLiteStore(Store):
             matrix = self._matrices.pop(scope, None)
             if matrix is None or matrix.removals != state["removals"]:
                 matrix = _Matrix(state["size"], state["removals"])
-            self._matrices[scope] = matrix  # Last in the order: the first has gone unused for longest.
+            self._matrices[scope] = matrix  # It is now last, so the first is the least recently used.
             if len(self._matrices) > _SCOPES_IN_MEMORY:
                 del self._matrices[next(iter(self._matrices))]
             matrix.catch_up(database, scope)
