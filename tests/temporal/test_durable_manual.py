@@ -1,13 +1,14 @@
 """The program and the agency commands of docs/durable.md."""
 
 import csv
+import os
 import re
 import shlex
 import shutil
 
 import pytest
 
-from support.helpers import ROOT, calling, run_python, started
+from support.helpers import KEY, ROOT, calling, run_python, started
 
 pytestmark = pytest.mark.integration
 
@@ -17,13 +18,28 @@ def page(temporal_address):
     return (ROOT / "docs/durable.md").read_text().replace("localhost:7233", temporal_address)
 
 
-def test_the_program_refunds_an_order(page, server, tmp_path):
+@pytest.fixture
+def vendor(server, tmp_path, monkeypatch):
+    """The fake server, which new processes take for OpenAI itself, so that they use Responses."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from agency.providers import openai\n"
+        "from support.manual import VendorEndpoint\n"
+        "openai.Endpoint = VendorEndpoint\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT / 'tests'}")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    yield server
+    assert all(received.path.endswith("/responses") for received in server.requests)
+
+
+def test_the_program_refunds_an_order(page, vendor, tmp_path):
     [program] = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     (tmp_path / "shop.py").write_text(program)
-    server.add(calling("refund", "c1", order=7), "Done.")
-    result = run_python("shop.py", cwd=tmp_path, env={"OPENAI_BASE_URL": server.url})
+    vendor.add(calling("refund", "c1", order=7), "Done.")
+    result = run_python("shop.py", cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("Done.\n", "")
-    assert "Order 7 is refunded." in str(server.requests[1].body)
+    assert "Order 7 is refunded." in str(vendor.requests[1].body)
 
 
 def test_the_stack_and_the_tools_may_be_made_at_the_top_of_the_workflows_file(page, server, tmp_path):
@@ -42,15 +58,15 @@ TOOLS = [Fetch(), Sandbox()]
     assert (result.stdout, result.stderr) == ("Done.\n", "")
 
 
-def test_the_commands_rate_the_reviews(page, redis_url, server, tmp_path, monkeypatch):
+def test_the_commands_rate_the_reviews(page, redis_url, vendor, tmp_path, monkeypatch):
     page = page.replace("redis://localhost:6379/0", redis_url)
     work, job = map(shlex.split, re.findall(r"^agency .*", page, re.MULTILINE))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    server.add(*["Good."] * 3)
+    vendor.add(*["Good."] * 3)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     with started(work[1:]):
         result = run_python("-m", *job)
     assert result.returncode == 0, result.stderr
     with (tmp_path / "ratings.csv").open(encoding="utf-8-sig") as file:
         assert [row["value"] for row in csv.DictReader(file)] == ["Good."] * 3
+    assert [received.body["max_output_tokens"] for received in vendor.requests] == [200] * 3
