@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import time
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -99,11 +100,11 @@ class Batched(Wrapper):
         await self._store.aclose()
         await super().aclose()
 
-    def _open(self) -> "Dispatcher":
+    def _open(self) -> "aclosing[Dispatcher]":
         from agency.wrappers._batch.dispatcher import Dispatcher
 
         api = self._provider._open_batches()  # noqa: SLF001
-        return Dispatcher(api, self._store, gather=self._gather, poll=self._poll)
+        return aclosing(Dispatcher(api, self._store, gather=self._gather, poll=self._poll))
 
     async def _exchange(self, path: str, body: bytes, reader: "BaseReader") -> Reply:
         """Make one attempt, and record it."""

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections import OrderedDict
+from contextlib import aclosing
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import quote
@@ -75,7 +76,7 @@ class DiskCache:
 
         check_count("max_bytes", max_bytes)
         folder = Path(path).expanduser().absolute()
-        self._open = lambda: DiskStore(folder, max_bytes)
+        self._open = lambda: aclosing(DiskStore(folder, max_bytes))
         self._stores: PerLoop[DiskStore] = PerLoop()
 
     async def get(self, key: str) -> str | None:

@@ -26,7 +26,7 @@ class Fallback(Wrapper):
     own. Their replies have `fallback` set, and are never cached.
 
     A client that fails three times in a row, or whose server asks for a wait, is tried last for a while. A
-    wait of over a minute is not sat out while there is another client to try.
+    wait of over a minute is skipped while there is another client to try.
 
     Args:
         client: The first choice.
@@ -122,8 +122,7 @@ def _take_next(untried: list[_Choice]) -> _Choice:
     now = time.monotonic()
     choice = next((choice for choice in untried if choice.cooling_until <= now), untried[0])
     untried.remove(choice)
-    if choice.failures >= _FAILURES_BEFORE_COOLDOWN:
-        choice.cool_down()  # Other calls keep away while this one tries it.
+    choice.cool_down()  # If it keeps failing, other calls try it last while this one tests it.
     return choice
 
 

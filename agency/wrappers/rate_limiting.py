@@ -101,7 +101,7 @@ class RateLimiting(Wrapper):
 
 
 class _EvenRate:
-    """An `AsyncLimiter` with no burst that follows its callers from loop to loop, one caller at a time."""
+    """An `AsyncLimiter` with no burst, for one caller at a time. It is replaced when the loop changes."""
 
     def __init__(self, per_second: float) -> None:
         from aiolimiter import AsyncLimiter

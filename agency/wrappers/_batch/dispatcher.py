@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from agency._util.loops import cancel_and_wait
 from agency.errors import AgencyError, ContextOverflowError, RequestError, TransientError
@@ -42,12 +42,12 @@ class _Group:
     size: int = 0
     is_full: asyncio.Event = field(default_factory=asyncio.Event)
     is_sent: asyncio.Event = field(default_factory=asyncio.Event)
-    # The keys of calls that left when it was too late to take them out.
+    # The keys of cancelled calls. Their lines may have been sent all the same.
     abandoned: set[str] = field(default_factory=set)
 
 
 class Dispatcher:
-    """The arguments are those of `Batched`. Leaving its block stops following batches, and cancels none."""
+    """One event loop's calls and batches. `gather` and `poll` are those of `Batched`."""
 
     def __init__(self, api: BatchApi, store: BatchStore, *, gather: float, poll: float) -> None:
         self.jobs = Jobs(api, store, poll)
@@ -59,10 +59,8 @@ class Dispatcher:
         self._sending: list[_Group] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def aclose(self) -> None:
+        """Stop following batches, without cancelling any."""
         await cancel_and_wait(*self._tasks)
         await self._api.aclose()
 

@@ -1,4 +1,4 @@
-"""A batch from sending to results, in steps after any of which the program may be killed."""
+"""Sending a batch and collecting its results. Each step is stored, so the program may be killed after any."""
 
 import asyncio
 import logging
@@ -163,7 +163,7 @@ class Jobs:
     async def _retry(
         self, call: Callable[[], Awaitable[T]], attempts: int | None, *, may_repeat: bool = True
     ) -> T:
-        """Unless it `may_repeat`, a call is not made again if it may have taken effect."""
+        """Retry a call to the API. Without `may_repeat`, one that may have taken effect is not retried."""
         policy = RetryPolicy(attempts=attempts, base_wait=min(1.0, self._poll), max_wait=self._poll)
         return await policy.run(
             call, on_retry=_report_retry, may_retry=lambda e: may_repeat or not e.billable

@@ -1,11 +1,10 @@
 """The batches that were sent and their results, in SQLite."""
 
-import asyncio
 import json
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ CREATE TABLE IF NOT EXISTS batch_lines (
 CREATE INDEX IF NOT EXISTS batch_lines_by_key ON batch_lines (key, owner);
 CREATE INDEX IF NOT EXISTS batch_lines_by_tag ON batch_lines (tag);
 """
-# Two ranges of the index, so that a run's own lines are not read, however many are equal.
+# `owner != ?2` is written as two ranges, so that the index skips this run's own lines, which may be many.
 _CLAIM = """
 UPDATE batch_lines SET owner = ?2 WHERE id = (
     SELECT id FROM batch_lines WHERE key = ?1 AND owner < ?2 AND NOT failed
@@ -34,7 +33,6 @@ UPDATE batch_lines SET owner = ?2 WHERE id = (
     LIMIT 1
 ) RETURNING id, tag, result
 """
-_LOCK_POLL = 0.05
 
 
 @dataclass(frozen=True)
@@ -60,24 +58,16 @@ class BatchStore:
         self._run = os.urandom(8).hex()
         self.path = self._database.path
 
-    @asynccontextmanager
-    async def sending(self) -> AsyncIterator[None]:
-        """Hold this while a batch has no id. A batch without one whose sender is alive is then never seen."""
-        if self.path is None:
-            yield
-            return
-        from filelock import FileLock, Timeout
+    def sending(self) -> AbstractAsyncContextManager[object]:
+        """Return the lock that a sender holds until its batch has an id, across processes.
 
-        lock = FileLock(f"{self.path}.lock", thread_local=False)
-        while not lock.is_locked:
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                await asyncio.sleep(_LOCK_POLL)
-        try:
-            yield
-        finally:
-            lock.release()
+        So whoever holds it and finds a batch with no id knows that its sender has stopped.
+        """
+        if self.path is None:
+            return nullcontext()
+        from filelock import AsyncFileLock
+
+        return AsyncFileLock(f"{self.path}.lock", run_in_executor=False)
 
     async def claim(self, key: str) -> tuple[str, str, LineResult | None] | None:
         """Take a line with this key that has not failed. Return its id, its batch's tag and any result."""
@@ -148,7 +138,11 @@ class BatchStore:
 
     async def batch(self, tag: str) -> StoredBatch | None:
         rows = await self._database.execute("SELECT * FROM batches WHERE tag = ?", tag)
-        return _batch(rows[0]) if rows else None
+        if not rows:
+            return None
+        [row] = rows
+        draft = Draft(tag=tag, size=row["size"], time=row["time"], file_id=row["file_id"])
+        return StoredBatch(draft, row["id"], bool(row["ended"]), bool(row["cancelled"]))
 
     async def open_tags(self) -> list[str]:
         statement = "SELECT tag FROM batches WHERE endpoint = ? AND NOT ended ORDER BY time"
@@ -159,11 +153,6 @@ class BatchStore:
 
     async def aclose(self) -> None:
         await self._database.aclose()
-
-
-def _batch(row: sqlite3.Row) -> StoredBatch:
-    draft = Draft(tag=row["tag"], size=row["size"], time=row["time"], file_id=row["file_id"])
-    return StoredBatch(draft, row["id"], bool(row["ended"]), bool(row["cancelled"]))
 
 
 def _parsed(text: str | None) -> Any:

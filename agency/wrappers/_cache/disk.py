@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 import diskcache
 
@@ -55,10 +54,7 @@ class DiskStore:
         self._reader = WorkerThread("agency-cache", open_cache)
         self._writer = WorkerThread("agency-cache", open_cache)
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def aclose(self) -> None:
         await asyncio.gather(self._reader.aclose(), self._writer.aclose())
 
     async def get(self, key: str) -> str | None:

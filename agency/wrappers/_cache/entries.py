@@ -36,7 +36,7 @@ class Entries:
         self._unwritten: dict[str, tuple[str, asyncio.Task[None]]] = {}
 
     async def read(self, key: str, *, today: str | None = None) -> Reply | None:
-        """Return the stored reply, or None for a miss. Only a recording outlasts the day that it was told."""
+        """Return the stored reply, or None. One for another `today` is a miss, unless it is a recording."""
         try:
             entry = await self._entry(key)
             if entry is None or (entry.get("rejected") and not self._replay_only):
@@ -53,8 +53,7 @@ class Entries:
         self, key: str, reply: Reply, *, rejected: bool = False, today: str | None = None
     ) -> None:
         entry = {"version": VERSION, "time": time.time(), "reply": reply.to_dict()}
-        entry |= without_unset(today=today)
-        await self._write(key, entry | {"rejected": True} if rejected else entry)
+        await self._write(key, entry | without_unset(today=today, rejected=rejected))
 
     async def reject(self, key: str) -> None:
         """Make an entry a miss. It stays for `replay_only`, so that a recorded failure can be replayed."""
@@ -71,7 +70,8 @@ class Entries:
         await close(self._cache)
 
     async def _entry(self, key: str) -> dict[str, Any] | None:
-        text, _ = self._unwritten.get(key) or (await self._get(key), None)
+        unwritten = self._unwritten.get(key)
+        text = unwritten[0] if unwritten else await self._get(key)
         entry: dict[str, Any] | None = None if text is None else json.loads(text)
         if entry is None or entry["version"] != VERSION:
             return None

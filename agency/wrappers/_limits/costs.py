@@ -37,10 +37,9 @@ class Costs:
         """Allow for the longest reply, from the dearest provider that the request may reach."""
         most = self._maximum(describe(client), request, input_tokens)
         for fallback in _fallbacks(client):
+            as_sent = replace(request, model=None, params={})
             with suppress(RequestError):  # It has no price, so the call will not be allowed to reach it.
-                other = self._maximum(
-                    describe(fallback), replace(request, model=None, params={}), input_tokens
-                )
+                other = self._maximum(describe(fallback), as_sent, input_tokens)
                 most = {unit: max(most[unit], other[unit]) for unit in most}
         least = self.minimum(client, request, input_tokens)
         return Reservation({"calls": 1} | most, {"calls": 1} | least, input_tokens)
@@ -63,7 +62,7 @@ class Costs:
         return {unit: sum(charge[unit] for charge in charges) for unit in ("tokens", "usd")}
 
     def warn_of_unpriced_fallbacks(self, client: Client) -> None:
-        """Otherwise a missing price would first show during an outage."""
+        """Warn now of a fallback with no price, which would otherwise first show during an outage."""
         for fallback in _fallbacks(client):
             try:
                 self.minimum(fallback, Request(), 1)
@@ -89,7 +88,7 @@ class Costs:
     def _charge(
         self, attempt: Attempt, outcome: Reply | BaseException | None, reservation: Reservation
     ) -> Amounts:
-        """Price an attempt, and have the record price its reply alike."""
+        """Price an attempt. It keeps these prices and this usage, so that the turn's record agrees."""
         usage, reserved = billable_usage(attempt, reservation.input_tokens, outcome), reservation.amounts
         if attempt.is_paid:
             attempt.budget_prices = {**self._prices, **attempt.budget_prices}

@@ -83,7 +83,7 @@ class WindowLimiter:
         attempts: Sequence[Attempt],
         outcome: Reply | BaseException,
     ) -> None:
-        """Never waits or raises: a reply that was paid for must not be lost to its bookkeeping."""
+        """Replace a reservation with what was used. It never waits or raises, so no paid reply is lost."""
         pause = (outcome.retry_after or 0) if isinstance(outcome, TransientError) else 0
         if pause:
             logger.info(
@@ -94,9 +94,8 @@ class WindowLimiter:
             tokens = total_tokens(size) if may_hide_attempt(client, attempts, outcome) else 0
             for attempt in attempts:
                 # A vendor's own limiter counts what was reserved for an attempt that is cut.
-                tokens += total_tokens(
-                    size if attempt.was_cut else billable_usage(attempt, size.input_tokens, outcome)
-                )
+                used = size if attempt.was_cut else billable_usage(attempt, size.input_tokens, outcome)
+                tokens += total_tokens(used)
         change = partial(
             self._window.settle, admitted=admitted, reserved=total_tokens(size), used=tokens, pause=pause
         )

@@ -183,9 +183,8 @@ class RedisLedger(_SharedLedger):
         with self._breaker.guard(self._redis, "so no call is made"):
             while time.monotonic() < deadline:
                 # The server's clock, since the machines of a fleet disagree about the time.
-                stored, (seconds, micros) = (
-                    connection.pipeline(transaction=False).get(self._key).time().execute()
-                )
+                reads = connection.pipeline(transaction=False).get(self._key).time()
+                stored, (seconds, micros) = reads.execute()
                 document = self._read(stored)
                 # Release 0.1.0 drops the count of writes, so a document without one may be up to date.
                 is_behind = (document.get("writes", self._writes) if stored else 0) < self._writes

@@ -41,14 +41,13 @@ class Window:
 
         # A call goes only if there is also room for all who are ahead of it, so none is starved.
         requests = position + 1 + sum(slot[1] for slot in slots.values())
-        needed = (
-            tokens + sum(entry[1] for entry in queue[:position]) + sum(slot[2] for slot in slots.values())
-        )
+        tokens_ahead = sum(entry[1] for entry in queue[:position])
+        needed = tokens + tokens_ahead + sum(slot[2] for slot in slots.values())
         if requests <= self.requests and needed <= self.tokens and now >= state.get("paused", 0):
             del queue[position : position + 1]
             self._add(state, now, 1, tokens)
             return True, now
-        # Each attempt renews the ticket, so that of a killed process expires.
+        # Each attempt renews the ticket, so only the tickets of killed processes expire.
         queue[position : position + 1] = [[ticket, tokens, now + min(self.per, 2.0)]]
         soonest = min((slot[0] + self.per - now for slot in slots.values()), default=self.poll)
         return False, min(soonest, self.poll)
