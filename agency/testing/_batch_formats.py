@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from agency.testing._formats import Json, error_body
+from agency.providers._wire.common import Json
+from agency.testing._formats import error_body
 from agency.testing.steps import Fault
 
 _DAY = 86_400

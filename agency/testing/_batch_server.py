@@ -7,12 +7,12 @@ import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import BodyPartReader, web
 
+from agency.providers._wire.common import Json
 from agency.testing._batch_formats import FakeBatch, anthropic_batch, openai_batch, result_lines
-from agency.testing._formats import Json, error_body
+from agency.testing._formats import error_body
 from agency.testing.steps import Fault
 
 BATCH_PATH = re.compile(r"/(files|batches|messages/batches)(?:/([^/]+))?(?:/(content|cancel|results))?$")
@@ -85,15 +85,15 @@ class BatchServer:
             parts = {}
             async for part in await request.multipart():
                 assert isinstance(part, BodyPartReader)
-                parts[part.name] = b"".join([chunk async for chunk in _chunks(part)])
+                chunks = []
+                while chunk := await part.read_chunk(2**20):  # `read` has a limit on size.
+                    chunks.append(chunk)
+                parts[part.name] = b"".join(chunks)
             if parts.get("purpose") != b"batch":
                 raise _Refused(400, "The purpose must be batch.")
             about = {"object": "file", "filename": "batch.jsonl", "purpose": "batch", "status": "processed"}
-            return about | {
-                "id": self._keep(parts["file"]),
-                "bytes": len(parts["file"]),
-                "created_at": int(time.time()),
-            }
+            content = parts["file"]
+            return about | {"id": self._keep(content), "bytes": len(content), "created_at": int(time.time())}
         if call is None or name not in self._files:
             raise _Refused(404, "No such file.")
         if call == "delete":
@@ -130,10 +130,8 @@ class BatchServer:
         elif body.get("input_file_id") in self._files:
             rows = map(json.loads, self._files[body["input_file_id"]].splitlines())
             lines = [(row["custom_id"], row["url"], row["body"]) for row in rows]
-            if (
-                len({(url, each.get("model")) for _, url, each in lines}) > 1
-                or lines[0][1] != body["endpoint"]
-            ):
+            kinds = {(url, each.get("model")) for _, url, each in lines}
+            if len(kinds) > 1 or lines[0][1] != body["endpoint"]:
                 raise _Refused(400, "All of a batch's lines must have its endpoint, and one model.")
         else:
             raise _Refused(404, "No such file.")
@@ -158,9 +156,7 @@ class BatchServer:
                 return  # Only a cancellation ends it.
             batch.answers[line] = answer
             await asyncio.sleep(0)
-        has_expired = any(
-            isinstance(each, Fault) and each.kind == "expired" for each in batch.answers.values()
-        )
+        has_expired = "expired" in map(batch.outcome, batch.lines)
         self._end(batch, "expired" if has_expired else "completed")
 
     def _end(self, batch: FakeBatch, status: str) -> None:
@@ -174,12 +170,6 @@ class BatchServer:
         name = f"file-{next(self._file_numbers)}"
         self._files[name] = content
         return name
-
-
-async def _chunks(part: BodyPartReader) -> Any:
-    """`read` has a limit on size."""
-    while chunk := await part.read_chunk(2**20):
-        yield chunk
 
 
 def _page(batches: list[Json], request: web.BaseRequest) -> Json:

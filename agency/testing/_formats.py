@@ -6,11 +6,25 @@ from json import loads
 from typing import Any
 
 from agency._util.fields import without_unset
+from agency.client import Reply
 from agency.messages import Citation, ToolCall
-from agency.providers._wire.common import data_url
+from agency.providers._wire.common import Json, data_url
 from agency.testing.steps import Fault, ScriptedAnswer
 
-Json = dict[str, Any]
+# Each format's words for a reply's `finish`.
+_CHAT_REASONS = {"unfinished": "length", "refusal": "content_filter"}
+_INCOMPLETE_REASONS = {
+    "length": "max_output_tokens",
+    "unfinished": "max_output_tokens",
+    "refusal": "content_filter",
+}
+_GEMINI_REASONS = {"length": "MAX_TOKENS", "unfinished": "MAX_TOKENS", "refusal": "SAFETY"}
+_ANTHROPIC_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "unfinished": "pause_turn",
+}
 
 
 @dataclass(frozen=True)
@@ -32,12 +46,8 @@ def error_body(wire_format: str, fault: Fault) -> Json:
     if wire_format == "anthropic":
         return {"type": "error", "error": {"type": fault.code or "api_error", "message": fault.message}}
     if wire_format == "gemini":
-        status = fault.code.upper() or "UNKNOWN"
-        return {
-            "error": without_unset(
-                code=fault.http_status != 200 and fault.http_status, message=fault.message, status=status
-            )
-        }
+        code, status = None if fault.http_status == 200 else fault.http_status, fault.code.upper()
+        return {"error": without_unset(code=code, message=fault.message, status=status or "UNKNOWN")}
     if wire_format == "text":
         return {"error": fault.message, "error_type": fault.code}
     return {
@@ -53,21 +63,26 @@ def _url_citation(citation: Citation) -> Json:
     return {"url": citation.url or "", "title": citation.title or "", "start_index": 0, "end_index": 0}
 
 
+def _openai_usage(reply: Reply, read: str, written: str) -> Json:
+    """Return the usage in one of OpenAI's formats, which differ only in their words for input and output."""
+    usage = reply.usage
+    return without_unset(cost=reply.reported_usd) | {
+        f"{read}_tokens": usage.input_tokens,
+        f"{written}_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+        f"{read}_tokens_details": {
+            "cached_tokens": usage.cache_read_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        },
+        f"{written}_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
 def chat(scripted: ScriptedAnswer, model: str) -> Rendering:
     reply, message = scripted.reply, scripted.reply.message
     envelope = {"id": "chatcmpl-fake", "created": 0, "model": model} | without_unset(service_tier=reply.tier)
-    finish = {"refusal": "content_filter", "unfinished": "length"}.get(reply.finish, reply.finish)
-    usage = {
-        **without_unset(cost=reply.reported_usd),
-        "prompt_tokens": reply.usage.input_tokens,
-        "completion_tokens": reply.usage.output_tokens,
-        "total_tokens": reply.usage.input_tokens + reply.usage.output_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": reply.usage.cache_read_tokens,
-            "cache_write_tokens": reply.usage.cache_write_tokens,
-        },
-        "completion_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
-    }
+    finish = _CHAT_REASONS.get(reply.finish, reply.finish)
+    usage = _openai_usage(reply, "prompt", "completion")
 
     def chunk(delta: Json, reason: str | None = None) -> Json:
         choices = [{"index": 0, "delta": delta, "finish_reason": reason}]
@@ -128,23 +143,12 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
     if message.text:
         annotations = [{"type": "url_citation"} | _url_citation(citation) for citation in message.citations]
         content = [{"type": "output_text", "text": message.text, "annotations": annotations}]
-        output.append(
-            {
-                "type": "message",
-                "id": "msg_fake",
-                "role": "assistant",
-                "status": "completed",
-                "content": content,
-            }
-        )
+        fields: Json = {"role": "assistant", "status": "completed", "content": content}
+        output.append({"type": "message", "id": "msg_fake"} | fields)
     for call in message.tool_calls:
         fields = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
         output.append({"type": "function_call", "id": f"fc_{call.id}"} | fields)
-    reason = {
-        "length": "max_output_tokens",
-        "unfinished": "max_output_tokens",
-        "refusal": "content_filter",
-    }.get(reply.finish)
+    reason = _INCOMPLETE_REASONS.get(reply.finish)
     plain = {
         "id": "resp_fake",
         "object": "response",
@@ -157,17 +161,7 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
         "tool_choice": "auto",
         "tools": [],
         **without_unset(service_tier=reply.tier),
-        "usage": {
-            **without_unset(cost=reply.reported_usd),
-            "input_tokens": reply.usage.input_tokens,
-            "output_tokens": reply.usage.output_tokens,
-            "total_tokens": reply.usage.input_tokens + reply.usage.output_tokens,
-            "input_tokens_details": {
-                "cached_tokens": reply.usage.cache_read_tokens,
-                "cache_write_tokens": reply.usage.cache_write_tokens,
-            },
-            "output_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
-        },
+        "usage": _openai_usage(reply, "input", "output"),
     }
 
     started: Json = plain | {"status": "in_progress", "output": [], "usage": None}
@@ -190,8 +184,6 @@ def responses(scripted: ScriptedAnswer, model: str) -> Rendering:
 
 def anthropic(scripted: ScriptedAnswer, model: str) -> Rendering:
     reply = scripted.reply
-    reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "refusal": "refusal"}
-    reasons["unfinished"] = "pause_turn"
     cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens
     usage = {
         "input_tokens": reply.usage.input_tokens - cached,
@@ -216,7 +208,7 @@ def anthropic(scripted: ScriptedAnswer, model: str) -> Rendering:
         events.append({"type": "content_block_start", "index": index, "content_block": block | blank})
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
-    stop = {"stop_reason": reasons[reply.finish]}
+    stop = {"stop_reason": _ANTHROPIC_REASONS.get(reply.finish, reply.finish)}
     ending: list[Json | str] = [
         {"type": "message_delta", "delta": stop, "usage": usage},
         {"type": "message_stop"},
@@ -288,9 +280,7 @@ def gemini(scripted: ScriptedAnswer, model: str) -> Rendering:
         webSearchQueries=[f"query {number}" for number in range(usage.web_searches)],
         groundingChunks=[{"web": without_unset(uri=c.url, title=c.title)} for c in message.citations],
     )
-    reason = {"length": "MAX_TOKENS", "unfinished": "MAX_TOKENS", "refusal": "SAFETY"}.get(
-        reply.finish, "STOP"
-    )
+    reason = _GEMINI_REASONS.get(reply.finish, "STOP")
     end = without_unset(finishReason=reason, groundingMetadata=grounding)
     events = [response(said(delta.text, delta.reasoning)) for delta in scripted.deltas]
     return Rendering(
@@ -309,9 +299,6 @@ def text(scripted: ScriptedAnswer, model: str) -> Rendering:
         return {"index": 0, "token": {"id": 0, "text": piece, "logprob": 0.0, "special": special}}
 
     plain = {"generated_text": reply.message.text, "details": details | {"prefill": [], "tokens": []}}
-    last = (
-        token("</s>", special=True)
-        | plain
-        | {"details": details | {"input_length": reply.usage.input_tokens}}
-    )
+    details = details | {"input_length": reply.usage.input_tokens}  # Only a stream reports it.
+    last = token("</s>", special=True) | plain | {"details": details}
     return Rendering(plain, [token(delta.text) for delta in scripted.deltas], [last])

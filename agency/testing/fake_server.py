@@ -12,6 +12,7 @@ from aiohttp import web
 from agency._util.checks import check_choice
 from agency._util.threads import start_thread
 from agency.client import Usage
+from agency.providers._wire.common import Json
 from agency.testing import _formats
 from agency.testing._batch_server import BATCH_PATH, CALLS, BatchServer
 from agency.testing.steps import Fault, Script, ScriptedAnswer
@@ -149,14 +150,10 @@ class FakeServer:
             return web.json_response({"error": {"message": str(error)}}, status=400)
         return await _play(request, wire_format, scripted, rendering, stream=stream)
 
-    async def _answer_line(
-        self, path: str, body: dict[str, Any], request: web.BaseRequest
-    ) -> dict[str, Any] | Fault:
-        received = self._receive(path, body, request)
+    async def _answer_line(self, path: str, body: Json, request: web.BaseRequest) -> Json | Fault:
+        received, wire_format = self._receive(path, body, request), _wire_format(path, body) or ""
         try:
-            scripted, rendering = await self._next_step(
-                received, _wire_format(path, body) or "", body["model"]
-            )
+            scripted, rendering = await self._next_step(received, wire_format, body["model"])
         except Exception as error:
             self._mistakes.append(error)
             return Fault.status(400, str(error))
@@ -226,7 +223,7 @@ async def _play(
     return response
 
 
-def frame(event: dict[str, Any] | str) -> bytes:
+def frame(event: Json | str) -> bytes:
     if isinstance(event, str):
         return f"data: {event}\n\n".encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
