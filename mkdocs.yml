@@ -28,25 +28,28 @@ markdown_extensions:
       toc_depth: 2
 nav:
   - index.md
-  - Guide:
+  - tutorial.md
+  - recipes.md
+  - Building an agent:
       - agents.md
       - providers.md
       - tools.md
-      - code.md
-      - browser.md
       - output.md
+      - memory.md
       - teams.md
       - people.md
+      - code.md
+      - browser.md
+      - vectors.md
+      - testing.md
+  - Running it:
       - wrappers.md
       - costs.md
       - spending.md
-      - memory.md
+      - production.md
       - bulk.md
       - batches.md
       - durable.md
-      - vectors.md
-      - production.md
-      - testing.md
       - commands.md
   - Systems:
       - systems.md
@@ -62,6 +65,20 @@ nav:
       - from-go.md
       - formats.md
       - architecture.md
+      - changelog.md
+  - Rules and limits:
+      - reference/providers.md
+      - reference/tools.md
+      - reference/memory.md
+      - reference/code.md
+      - reference/costs.md
+      - reference/prompt-cache.md
+      - reference/production.md
+      - reference/map.md
+      - reference/batches.md
+      - reference/durable.md
+      - reference/commands.md
+      - reference/programs.md
   - API reference:
       - api/agent.md
       - api/vocabulary.md

@@ -206,7 +206,7 @@ async def test_anthropic_s_extra_iterations_are_counted(server):
 
 
 def test_each_hosted_model_in_the_manual_has_a_price():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.py")]
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     models = set(re.findall(r"\b(?:gpt|claude)-[a-z\d.-]*[a-z\d]", text))
     assert len(models) >= 3

@@ -4,10 +4,13 @@ import ast
 import asyncio
 import inspect
 import io
+import os
 import re
+import runpy
 import shlex
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +29,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}(?: [^\n]*)?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+def titled_blocks(page):
+    """Return each block that has a title, such as a file's name, by that title."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return dict(re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', text, re.DOTALL | re.MULTILINE))
+
+
 def commands(page):
     """Return the words after `agency` in each of a page's shell lines."""
     lines = re.findall(r"(?:^|\| )agency (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
@@ -38,6 +47,16 @@ class VendorEndpoint(Endpoint):
     def __init__(self, url, **arguments):
         super().__init__(url, **arguments)
         self.is_vendor = url is None
+
+
+def use_vendor_endpoint_in_subprocesses(monkeypatch, folder):
+    (folder / "sitecustomize.py").write_text(
+        "from agency.providers import openai\n"
+        "from support.manual import VendorEndpoint\n"
+        "openai.Endpoint = VendorEndpoint\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{ROOT / 'tests'}")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
 
 @dataclass
@@ -77,11 +96,23 @@ class Manual:
 
         return self.run(lambda: asyncio.run(run_blocks()), script, names)
 
+    def paste(self, page):
+        """Save the files that a page shows."""
+        for title, text in titled_blocks(page).items():
+            if title.endswith(".py"):
+                Path(title).write_text(text, encoding="utf-8")
+        self._monkeypatch.syspath_prepend(Path.cwd())
+
+    def run_file(self, words, *script, stdin=""):
+        """Run a pasted file, as `python` with these words would."""
+        names = {}
+        self._set_input(words, stdin)
+        return self.run(lambda: names.update(runpy.run_path(words[0], run_name="__main__")), script, names)
+
     def run_command(self, words, *script, stdin=""):
         """Run `agency` with these words. It must exit with 0."""
         self._monkeypatch.setenv("AGENCY_MODEL", "openai:gpt-6-luna")
-        self._monkeypatch.setattr("sys.argv", ["agency", *words])
-        self._monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        self._set_input(["agency", *words], stdin)
 
         def run_main():
             with pytest.raises(SystemExit) as ending:
@@ -98,3 +129,7 @@ class Manual:
         assert len(server.requests) == len(script)
         assert not any(received.path.endswith("/chat/completions") for received in server.requests)
         return Run(*self._capsys.readouterr(), server.requests, names)
+
+    def _set_input(self, words, stdin):
+        self._monkeypatch.setattr("sys.argv", words)
+        self._monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))

@@ -1,14 +1,14 @@
 """The program and the agency commands of docs/durable.md."""
 
 import csv
-import os
 import re
 import shlex
 import shutil
 
 import pytest
 
-from support.helpers import KEY, ROOT, calling, run_python, started
+from support.helpers import ROOT, calling, run_python, started
+from support.manual import use_vendor_endpoint_in_subprocesses
 
 pytestmark = pytest.mark.integration
 
@@ -21,14 +21,8 @@ def page(temporal_address):
 @pytest.fixture
 def vendor(server, tmp_path, monkeypatch):
     """The fake server, which new processes take for OpenAI itself, so that they use Responses."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "from agency.providers import openai\n"
-        "from support.manual import VendorEndpoint\n"
-        "openai.Endpoint = VendorEndpoint\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT / 'tests'}")
+    use_vendor_endpoint_in_subprocesses(monkeypatch, tmp_path)
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     yield server
     assert all(received.path.endswith("/responses") for received in server.requests)
 

@@ -1,0 +1,67 @@
+"""The first pages that a reader meets."""
+
+import re
+import sys
+
+import pytest
+
+from support.helpers import calling, run_python
+from support.manual import titled_blocks
+
+TUTORIAL = "docs/tutorial.md"
+
+
+@pytest.fixture
+def pasted(manual):
+    manual.paste(TUTORIAL)
+    yield manual
+    sys.modules.pop("shop", None)
+
+
+def test_the_readme_calls_a_tool_and_prices_the_turn(manual):
+    run = manual.run_page("README.md", calling("weather", city="Oslo"), "Yes.")
+    answer, _, *rows, total = run.out.splitlines()
+    assert answer == "Yes."
+    assert [row.split()[2] for row in rows] == ["gpt-6-luna", "gpt-6-luna", "weather"]
+    assert float(total.partition("$")[2]) > 0
+    assert run.bodies[1]["input"][-1]["output"] == "2 degrees and raining"
+
+
+def test_the_first_page_asks_a_question(manual):
+    run = manual.run_page("docs/index.md", "Air scatters blue light.")
+    assert run.out == "Air scatters blue light.\n"
+    assert "You answer in one sentence." in str(run.bodies[0])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["hello.py", "order.py"])
+def test_the_local_model_says_what_is_shown(name, pasted, model_folder):
+    assert pasted.run_file([name]).out == titled_blocks(TUTORIAL)[f"{name} prints"]
+
+
+@pytest.mark.integration
+def test_the_local_model_uses_the_tool(pasted, model_folder):
+    run = pasted.run_file(["ask_local.py"])
+    result = titled_blocks(TUTORIAL)["ask_local.py prints"].splitlines()[2]
+    assert result.startswith("clerk result:")
+    assert result in run.err.splitlines()
+
+
+@pytest.mark.integration
+def test_the_local_run_is_priced_and_the_small_budget_stops_it(pasted, model_folder):
+    first, second = pasted.run_file(["priced.py"]).out.splitlines()
+    tokens_in, tokens_out, usd = map(float, re.findall(r"[\d.]+", first))
+    assert usd == pytest.approx((3 * tokens_in + 15 * tokens_out) / 1e6, abs=0.0001)
+    assert usd > 0
+    assert second == titled_blocks(TUTORIAL)["priced.py prints"].splitlines()[1]
+
+
+def test_the_tutorials_own_tests_pass(pasted):
+    result = run_python("-m", "pytest", "test_shop.py", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert "2 passed" in result.stdout, result.stdout
+
+
+def test_the_clerk_reserves_fruit_on_a_hosted_model(pasted):
+    run = pasted.run_file(["ask.py"], calling("reserve", fruit="pears", count=3), "Done.")
+    assert sys.modules["shop"].SHELVES["pears"] == 4
+    assert re.fullmatch(r"Done\.\n.*reserve +ok.*total.*\$0\.0+[1-9]\d*\n", run.out, re.DOTALL)
