@@ -28,7 +28,7 @@ from agency.tools.tool import Tool, as_tools
 
 # What a turn imports at first use. In a workflow that would look like a deadlock, and be done for each run.
 _LATE_IMPORTS = [
-    *("agency._turn.output", "agency._turn.partial", "agency.tools._signature_cache"),
+    *("agency._turn.output", "agency._turn.partial", "agency.tools._signature"),
     *("agency.providers", "agency.systems", "agency.vectors"),
     *("genai_prices", "jinja2.meta", "jinja2.sandbox", "jsonschema", "referencing", "regress", "tiktoken"),
 ]
@@ -39,7 +39,8 @@ _IMPORTED_BY_CONSTRUCTORS = [
 ]
 _PASSED_THROUGH = {name.partition(".")[0] for name in _LATE_IMPORTS + _IMPORTED_BY_CONSTRUCTORS} | {"numpy"}
 
-_LEAST_STORED = 2000  # Of our own payloads, which repeat each other. A reference takes some 300 bytes.
+# The smallest payloads that go to the store, in bytes. A reference to one takes about 300.
+_LEAST_STORED = 2000  # For our own, which repeat each other.
 _LEAST_STORED_OF_OTHERS = 256 * 1024  # The SDK's default. A client needs the store to read such a payload.
 _HEARTBEAT_INTERVAL = timedelta(seconds=2)
 
@@ -110,10 +111,10 @@ class AgencyPlugin(SimplePlugin):
             return converter
         if converter.external_storage is not None:
             raise ValueError("This Temporal client has external storage already, so leave out store=.")
-        hides_mark = converter.payload_codec is not None
+        has_codec = converter.payload_codec is not None  # A codec hides the mark on our payloads.
 
         def select(_context: object, payload: Payload) -> StorageDriver | None:
-            is_ours = hides_mark or FOR_WORKERS in payload.metadata
+            is_ours = has_codec or FOR_WORKERS in payload.metadata
             return store if is_ours or payload.ByteSize() >= _LEAST_STORED_OF_OTHERS else None
 
         storage = ExternalStorage([store], driver_selector=select, payload_size_threshold=_LEAST_STORED)

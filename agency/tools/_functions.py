@@ -18,7 +18,7 @@ class Functions:
 
     def describe(self, prompt: str) -> str:
         """Return a code tool's description: its prompt, then a line for each function."""
-        lines = [prompt] + ["It can also call:"] * bool(self.tools)
+        lines = [prompt, "It can also call:"] if self.tools else [prompt]
         lines += [
             f"{name}({', '.join(_parameters(tool))}): {tool.description}" for name, tool in self.tools.items()
         ]

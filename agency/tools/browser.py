@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from agency._util.checks import check_number, import_extra
 from agency._util.semaphore import FairSemaphore
 from agency.errors import ToolError
 from agency.tools._addresses import AddressRule
-from agency.tools._browser.chromium import Launcher
-from agency.tools._browser.window import Crashed, Result, Window
+from agency.tools._browser import Crashed, Result
 from agency.tools.tool import FunctionTool
+
+if TYPE_CHECKING:
+    from agency.tools._browser.window import Window
 
 _PROMPT = (
     "Use a web browser. open: go to url. read: see the page again, or another part of a long one. "
@@ -45,6 +47,8 @@ class Browser(FunctionTool):
     ) -> None:
         check_number("timeout", timeout)
         import_extra("playwright.async_api", extra="browser", feature="Browser")
+        from agency.tools._browser.chromium import Launcher
+
         self._launcher = Launcher(AddressRule(allow_hosts, allow_private), timeout, executable)
         self._one_at_a_time = FairSemaphore(1)
         super().__init__(self._browse, name="browser", description=_PROMPT, timeout=None)
@@ -61,7 +65,7 @@ class Browser(FunctionTool):
         match action:
             case "open":
                 checked_url = _checked_url(url)
-                # Once more, since the new tab may have got a process that had died before this call.
+                # Tried twice, since the new tab may be given a process that died before this call.
                 with suppress(Crashed):
                     return await self._run(lambda window: window.open(checked_url))
                 return await self._run(lambda window: window.open(checked_url))
@@ -79,7 +83,7 @@ class Browser(FunctionTool):
                 scroll_to = _checked_ref(ref) if ref else None
                 return await self._run(lambda window: window.screenshot(scroll_to))
 
-    async def _run(self, action: Callable[[Window], Awaitable[Result]]) -> Result:
+    async def _run(self, action: Callable[["Window"], Awaitable[Result]]) -> Result:
         async with self._one_at_a_time:
             chromium = await self._launcher.running()
             return await chromium.run(action)

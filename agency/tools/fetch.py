@@ -9,7 +9,6 @@ from agency._util.checks import check_count, check_number
 from agency._util.threads import in_thread
 from agency.errors import ToolError
 from agency.tools._addresses import AddressRule, resolve
-from agency.tools._addresses import is_public as is_public
 from agency.tools._html import html_text
 from agency.tools.tool import FunctionTool
 
@@ -66,7 +65,9 @@ class Fetch(FunctionTool):
 
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
             raise ToolError(f"Only http and https URLs can be fetched, not {url}.")
-        addresses = await self._addresses(url)
+        addresses = await resolve(url.raw_host.decode())
+        if not self._rule.allows(url.host, addresses):
+            raise ToolError(f"{url.host} is not a public address, so it may not be fetched.")
         headers = {"Host": url.netloc.decode(), "User-Agent": "agency-llm", "Accept-Encoding": "identity"}
         extensions = {"sni_hostname": url.raw_host.decode()}
         async with httpx.AsyncClient(verify=await in_thread(_tls), trust_env=False, timeout=None) as client:
@@ -81,19 +82,10 @@ class Fetch(FunctionTool):
                 else:
                     return response, b"" if response.has_redirect_location else await self._read(response)
 
-    async def _addresses(self, url: "httpx.URL") -> list[str]:
-        addresses = await resolve(url.raw_host.decode())
-        if not self._rule.allows(url.host, addresses):
-            raise ToolError(f"{url.host} is not a public address, so it may not be fetched.")
-        return addresses
-
     async def _read(self, response: "httpx.Response") -> bytes:
         # One layer of gzip swells a thousandfold at most; others can swell without limit in one read.
-        if response.headers.get("content-encoding", "identity").lower() not in (
-            "identity",
-            "gzip",
-            "deflate",
-        ):
+        encoding = response.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
             raise ToolError("The page is compressed in a way that was not asked for.")
         body = bytearray()
         async for data in response.aiter_bytes():

@@ -29,8 +29,7 @@ class Files(FunctionTool):
     """
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self._root = Path(root).expanduser().resolve()
-        self._root.mkdir(parents=True, exist_ok=True)
+        self._root = make_folder(root)
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock while it is held.
         self._pdf_text = lru_cache(maxsize=4)(pdf_text)  # A long text is read many times, a page each time.
         super().__init__(self._files, name="files")
@@ -117,3 +116,10 @@ class Files(FunctionTool):
             raise ToolError(f"{path}: {error.strerror}.") from None
         except (ValueError, RuntimeError):  # A NUL, or links that form a loop.
             raise ToolError(f"{path!r} is not a valid path.") from None
+
+
+def make_folder(path: str | os.PathLike[str]) -> Path:
+    """Make a workspace if it is missing, and return its real path."""
+    folder = Path(path).expanduser().resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

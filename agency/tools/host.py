@@ -15,6 +15,7 @@ from agency.errors import ToolError
 from agency.tools import _bubblewrap
 from agency.tools._functions import Functions
 from agency.tools._process import Process, Settings
+from agency.tools.files import make_folder
 from agency.tools.tool import FunctionTool, Tool
 
 _PYTHON_PROMPT = (
@@ -100,9 +101,8 @@ class Python(FunctionTool):
         settings = Settings(timeout=timeout, max_output=max_output, max_memory=max_memory, cwd=cwd, env=env)
         self._functions = Functions(functions)
         self._isolated = isolated
-        folder = None if workspace is None else Path(workspace).expanduser().resolve()
+        folder = None if workspace is None else make_folder(workspace)
         if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
             settings = replace(settings, cwd=folder)
 
         if isolated:

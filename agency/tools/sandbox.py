@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from agency._util.checks import check_count, check_number, import_extra
@@ -15,6 +14,7 @@ from agency.errors import AgencyError, ToolError
 from agency.tools._functions import MAX_CALLS, Functions
 from agency.tools._size import check_size
 from agency.tools.fetch import Fetch
+from agency.tools.files import make_folder
 from agency.tools.tool import FunctionTool, Tool
 
 SANDBOX_PROMPT = """\
@@ -70,9 +70,8 @@ class Sandbox(FunctionTool):
             "max_total_sleep_secs": timeout,
             "max_memory": max_memory,
         }
-        self._workspace = None if workspace is None else Path(workspace).expanduser().resolve()
+        self._workspace = None if workspace is None else make_folder(workspace)
         if self._workspace is not None:
-            self._workspace.mkdir(parents=True, exist_ok=True)
             self._limits["max_suspensions"] = _MAX_FILE_OPERATIONS
         prompt = f"{SANDBOX_PROMPT} {_WORKSPACE_PROMPT if self._workspace else _NO_FILES_PROMPT}"
         description = self._functions.describe(prompt)
@@ -150,7 +149,7 @@ class Sandbox(FunctionTool):
                 return state.output
             if mount is not None and seconds > self._timeout:  # Monty's clock stops during a file operation.
                 raise ToolError(f"TimeoutError: The code ran for more than {self._timeout} s.")
-            if self._is_ours(state):
+            if self._calls_a_function(state):
                 calls += 1
                 self._functions.check_calls(calls)
                 step = partial(state.resume, await self._call(state.function_name, state.args, state.kwargs))
@@ -164,7 +163,7 @@ class Sandbox(FunctionTool):
         except (RecursionError, ValueError) as error:
             raise ToolError(f"{type(error).__name__}: {error}") from None
 
-    def _is_ours(self, state: Any) -> bool:
+    def _calls_a_function(self, state: Any) -> bool:
         is_call = isinstance(state, self._monty.FunctionSnapshot)
         return is_call and not state.is_os_function and state.function_name in self._functions.tools
 
@@ -184,7 +183,7 @@ def _first_process() -> int:
 
 
 def _placeholder(name: str) -> Callable[[], None]:
-    """Tells monty that a function exists. We answer its calls ourselves: they run on the loop."""
+    """Tells Monty that a function exists. It is never called: `_run` answers each call on the event loop."""
 
     def function() -> None: ...
 

@@ -180,7 +180,7 @@ class FunctionTool(Tool):
         timeout: float | None = DEFAULT_TIMEOUT,
         max_chars: int = DEFAULT_MAX_CHARS,
     ) -> None:
-        from agency.tools._signature_cache import signature_of
+        from agency.tools._signature import signature_of
 
         self._function = function
         self._signature = signature_of(function)

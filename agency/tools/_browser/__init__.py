@@ -1,1 +1,10 @@
-"""The parts of `Browser`."""
+"""The parts of `Browser`. `chromium` and `window` import Playwright, which is an extra."""
+
+from agency.errors import ToolError
+from agency.messages import Attachment
+
+Result = str | list[str | Attachment]
+
+
+class Crashed(ToolError):
+    """A tab, or Chromium itself, died during an action."""

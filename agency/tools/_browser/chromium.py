@@ -11,17 +11,16 @@ import tempfile
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+
+from playwright.async_api import BrowserContext, Error, ProxySettings, async_playwright
 
 from agency._util.forks import after_fork
 from agency._util.threads import start_thread
 from agency.errors import ToolError
 from agency.tools._addresses import AddressRule
+from agency.tools._browser import Result
 from agency.tools._browser.proxy import Proxy
-from agency.tools._browser.window import CLOSE_SECONDS, Result, Window, first_line
-
-if TYPE_CHECKING:
-    from playwright.async_api import BrowserContext
+from agency.tools._browser.window import CLOSE_SECONDS, Window, first_line
 
 logger = logging.getLogger("agency.tools.browser")
 
@@ -49,7 +48,7 @@ class Launcher:
     def __init__(self, rule: AddressRule, timeout: float, executable: str | os.PathLike[str] | None) -> None:
         self._rule = rule
         self._timeout = timeout
-        self._executable = executable
+        self._executable = None if executable is None else os.fspath(executable)
         self._forget()
         after_fork(self, Launcher._forget)
 
@@ -76,7 +75,7 @@ class _Chromium:
     Playwright's objects work only on the loop that made them, and the caller's loop may end between calls.
     """
 
-    def __init__(self, rule: AddressRule, timeout: float, executable: str | os.PathLike[str] | None) -> None:
+    def __init__(self, rule: AddressRule, timeout: float, executable: str | None) -> None:
         self._owner = os.getpid()
         self._window: concurrent.futures.Future[Window] = concurrent.futures.Future()
         self._window.set_running_or_notify_cancel()  # So that a cancelled call does not cancel the start.
@@ -85,9 +84,7 @@ class _Chromium:
         # In debug mode, asyncio would log Playwright's slow callbacks.
         self.ended = start_thread(lambda: asyncio.run(self._main(rule, timeout, executable), debug=False))
 
-    async def _main(
-        self, rule: AddressRule, timeout: float, executable: str | os.PathLike[str] | None
-    ) -> None:
+    async def _main(self, rule: AddressRule, timeout: float, executable: str | None) -> None:
         self._loop = asyncio.get_running_loop()
         proxy = Proxy(rule)
         try:
@@ -124,15 +121,11 @@ class _Chromium:
 
 
 @asynccontextmanager
-async def _launched(
-    executable: str | os.PathLike[str] | None, proxy_url: str
-) -> AsyncIterator["BrowserContext"]:
-    from playwright.async_api import Error, ProxySettings, async_playwright
-
+async def _launched(executable: str | None, proxy_url: str) -> AsyncIterator[BrowserContext]:
     if executable is None:
         program = next(filter(None, map(shutil.which, _PROGRAMS)), None)
-    elif (program := shutil.which(os.fspath(executable))) is None:
-        raise FileNotFoundError(f"There is no program {os.fspath(executable)}.")
+    elif (program := shutil.which(executable)) is None:
+        raise FileNotFoundError(f"There is no program {executable}.")
     async with AsyncExitStack() as stack:
         home = tempfile.mkdtemp(prefix="agency-browser-")  # The user's own holds their client certificates.
         stack.callback(shutil.rmtree, home, ignore_errors=True)

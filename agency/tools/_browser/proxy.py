@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from agency._util.loops import cancel_and_wait
 from agency.tools._addresses import AddressRule, resolve
 
 _NO_AUTHENTICATION = b"\x05\x00"
@@ -39,9 +40,7 @@ class Proxy:
             yield f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         finally:
             server.close()
-            for connection in self._connections:
-                connection.cancel()
-            await asyncio.gather(*self._connections, return_exceptions=True)
+            await cancel_and_wait(*self._connections)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection = asyncio.create_task(self._serve(reader, writer))

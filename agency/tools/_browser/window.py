@@ -5,15 +5,15 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
+
+from playwright.async_api import BrowserContext, Dialog, Error, Locator, Page, Request
+from playwright.async_api import TimeoutError as NotReadyError
 
 from agency.errors import ToolError
 from agency.messages import Attachment
+from agency.tools._browser import Crashed, Result
 from agency.tools._browser.proxy import REFUSED, Proxy
-
-if TYPE_CHECKING:
-    from playwright.async_api import BrowserContext, Dialog, Locator, Page, Request
 
 _PART_CHARS = 10_000
 _MAX_NOTES = 5
@@ -24,17 +24,11 @@ _ELEMENT_SECONDS = 5.0
 CLOSE_SECONDS = 10.0
 _RETRY_CLOSE_SECONDS = 1.0
 
-Result = str | list[str | Attachment]
-
-
-class Crashed(ToolError):
-    """A tab, or Chromium itself, died during an action."""
-
 
 class Window:
     """The tabs of a running Chromium, and the actions on them. The newest tab is the one that is shown."""
 
-    def __init__(self, context: "BrowserContext", proxy: Proxy, timeout: float) -> None:
+    def __init__(self, context: BrowserContext, proxy: Proxy, timeout: float) -> None:
         self.is_broken = False
         self._context = context
         self._proxy = proxy
@@ -52,8 +46,6 @@ class Window:
         context.on("requestfailed", self._on_request_end)
 
     async def run(self, action: Callable[["Window"], Awaitable[Result]]) -> Result:
-        from playwright.async_api import Error
-
         self._loading.clear()  # A request that an earlier action left open may never end.
         try:
             async with asyncio.timeout(self._timeout):
@@ -73,8 +65,6 @@ class Window:
         raise failure(f"{problem} No page is open now: open a URL.")
 
     async def open(self, url: str) -> str:
-        from playwright.async_api import Error
-
         await self._close_tabs()  # A new tab works even if the last one has hung or crashed.
         page = await self._context.new_page()
         try:
@@ -129,7 +119,7 @@ class Window:
         picture = Attachment(await page.screenshot(), "image/png")
         return [await self._heading(page), picture]
 
-    async def _newest_tab(self) -> "Page":
+    async def _newest_tab(self) -> Page:
         if not self._context.pages:
             raise ToolError("No page is open: open a URL.")
         page = self._context.pages[-1]
@@ -140,10 +130,7 @@ class Window:
         return page
 
     @asynccontextmanager
-    async def _element(self, ref: str) -> AsyncIterator["Locator"]:
-        from playwright.async_api import Error
-        from playwright.async_api import TimeoutError as NotReadyError
-
+    async def _element(self, ref: str) -> AsyncIterator[Locator]:
         if self._shown is None or self._shown.is_closed():
             await self._newest_tab()
             raise ToolError("The page has changed. Read it again.")
@@ -179,7 +166,7 @@ class Window:
                 break
             await asyncio.sleep(0.05)
 
-    async def _heading(self, page: "Page") -> str:
+    async def _heading(self, page: Page) -> str:
         lines = [f"URL: {page.url[:1000]}", f"Title: {(await page.title())[:300]}"]
         refused = [host for host, reason in self._proxy.failures.items() if reason == REFUSED]
         if refused:
@@ -210,34 +197,30 @@ class Window:
         if len(self._notes) < _MAX_NOTES:
             self._notes.append(text[:500])
 
-    def _on_close(self, _: "BrowserContext") -> None:
+    def _on_close(self, _: BrowserContext) -> None:
         self.is_broken = True
 
-    async def _on_dialog(self, dialog: "Dialog") -> None:
-        from playwright.async_api import Error
-
+    async def _on_dialog(self, dialog: Dialog) -> None:
         self._note(f"A dialog was answered with OK: {dialog.message}")
         with suppress(Error):  # Its tab may have closed.
             await dialog.accept(dialog.default_value)
 
-    def _on_page(self, page: "Page") -> None:
+    def _on_page(self, page: Page) -> None:
         self._last_activity = time.monotonic()
         page.on("download", lambda _: self._note("The page offered a file, but downloads are off."))
 
-    def _on_request(self, request: "Request") -> None:
+    def _on_request(self, request: Request) -> None:
         self._loading.add(request)
 
-    def _on_request_end(self, request: "Request") -> None:
+    def _on_request_end(self, request: Request) -> None:
         self._loading.discard(request)
         self._last_activity = time.monotonic()
         if request.failure and _loads_a_tab(request):
             self._failed_navigation = (urlsplit(request.url).hostname or "", request.failure)
 
 
-async def _close(page: "Page") -> None:
+async def _close(page: Page) -> None:
     """Chromium drops a request to close a tab that is just then changing pages, so this repeats it."""
-    from playwright.async_api import Error
-
     with suppress(TimeoutError):
         await asyncio.wait_for(page.close(), _RETRY_CLOSE_SECONDS)
     while not page.is_closed():
@@ -246,14 +229,12 @@ async def _close(page: "Page") -> None:
         await asyncio.sleep(0.1)
 
 
-async def _snapshot(page: "Page") -> str:
+async def _snapshot(page: Page) -> str:
     """Return the page's accessibility tree, with a ref for each element.
 
     Playwright waits for every frame, even one that never loads. At its timeout it leaves those out, and
     fails only if the page itself was not read.
     """
-    from playwright.async_api import TimeoutError as NotReadyError
-
     seconds = _FRAME_SECONDS
     while True:
         with suppress(NotReadyError):
@@ -261,9 +242,7 @@ async def _snapshot(page: "Page") -> str:
         seconds *= 2
 
 
-def _loads_a_tab(request: "Request") -> bool:
-    from playwright.async_api import Error
-
+def _loads_a_tab(request: Request) -> bool:
     if not request.is_navigation_request():
         return False
     try:
