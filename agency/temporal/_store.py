@@ -30,7 +30,7 @@ logger = logging.getLogger("agency.temporal")
 
 T = TypeVar("T")
 
-# A result that cannot be stored is lost. With no heartbeats meanwhile, Temporal waits no longer.
+# A result that cannot be stored is lost. No heartbeat is sent meanwhile, so retries end within its timeout.
 _RETRY = RetryPolicy(attempts=None, base_wait=0.1, max_wait=0.5, deadline=7)
 _VERSION = "1"
 _HASH_BYTES = 32
@@ -60,7 +60,7 @@ class PayloadStore(StorageDriver):
         target, claims = context.target, []
         workflow = f"{target.namespace}/{target.id}" if target else f"{context.namespace}/"
         for payload in payloads:
-            # The data is apart from the metadata, or its length would be in the first piece.
+            # Only the metadata is serialised. A whole payload starts with its length, which varies.
             head = Payload(metadata=payload.metadata).SerializeToString(deterministic=True)
             pieces = [head, *payload.data.split(SEPARATOR)]
             hashes = [_hash(piece) for piece in pieces]

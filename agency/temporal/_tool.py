@@ -81,6 +81,7 @@ class DurableTool(Tool):
         self._asks_a_person = real._asks_a_person  # noqa: SLF001
         self._call = partial(call_activity, attempts=attempts, task_queue=task_queue, summary=real.name)
         about: dict[str, Any] = {"name": real.name, "description": real.description, "schema": real.schema}
+        # The worker's tool applies the limits on time and length.
         super().__init__(**about, run=run, timeout=None, max_chars=sys.maxsize)
 
     async def invoke(self, arguments: str) -> Any:
