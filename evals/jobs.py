@@ -96,12 +96,7 @@ JOBS = [
     Job("react", "sum a column", SUM_ORDERS, [TOTAL], ORDERS),
     Job("react", "write a file", "Write the word ready into status.txt.", ["ready"], output="status.txt"),
     Job("tasks", "two facts", "Name the capital of Japan and the capital of Kenya.", ["Tokyo", "Nairobi"]),
-    Job(
-        "tasks",
-        "two parts",
-        "Translate 'thank you' into French and into Spanish.",
-        ["merci", "gracias"],
-    ),
+    Job("tasks", "two parts", "Translate 'thank you' into French and into Spanish.", ["merci", "gracias"]),
     Job(
         "tasks",
         "costs",

@@ -129,7 +129,7 @@ def make_agent(
     """Return the agent that the flags describe. `connection` is more arguments for its provider."""
     options["memory"] = make_memory(arguments, has_tools=bool(options.get("tools")))
     limit = {} if arguments.timeout is None else {"timeout": arguments.timeout}
-    provider = open_provider(arguments, {**(connection or {}), **limit})
+    provider = open_provider(arguments, **(connection or {}), **limit)
     client: Client = provider if arguments.budget is None else Budget(provider, usd=arguments.budget)
     client = Retrying(client, attempts=3, deadline=120)
     if arguments.cache:
@@ -138,9 +138,10 @@ def make_agent(
     return Agent(name, client=client, **options)
 
 
-def open_provider(arguments: argparse.Namespace, connection: Mapping[str, Any] | None = None) -> Provider:
-    server = {"base_url": arguments.base_url} if arguments.base_url else {}
-    return open_model(arguments.model, **{**(connection or {}), **server})
+def open_provider(arguments: argparse.Namespace, **connection: Any) -> Provider:
+    if arguments.base_url:
+        connection["base_url"] = arguments.base_url
+    return open_model(arguments.model, **connection)
 
 
 def model_options(arguments: argparse.Namespace, provider: Provider) -> Options:

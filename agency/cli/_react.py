@@ -25,7 +25,7 @@ async def run(arguments: argparse.Namespace) -> int:
     async with open_tools(arguments, view) as opened:
         agent = make_agent("react", arguments, tools=opened.tools, approve=opened.approve)
         react = make_react(
-            agent, [], structured=arguments.structured, max_steps=arguments.max_steps, on_event=view
+            agent, structured=arguments.structured, max_steps=arguments.max_steps, on_event=view
         )
         return await converse(
             react.run, " ".join(arguments.question), "question> ", view, explain=arguments.explain

@@ -5,15 +5,14 @@ Further keywords go to the system's constructor.
 
 import argparse
 import os
-from collections.abc import Sequence
 from typing import Any
 
-from agency import Agent, Tool
+from agency import Agent
 from agency._util.fields import without_unset
 from agency.cli._options import check_counts, default_database, is_local, microagents_database
+from agency.cli._tools import can_isolate
 from agency.systems import Interpreter, Microagents, Programs, ReAct, Society, TaskLoop
 from agency.systems.programs._tools import BUILT_IN, simplified
-from agency.vectors import Embedder
 
 _Path = str | os.PathLike[str] | None
 
@@ -26,11 +25,9 @@ def limits(arguments: argparse.Namespace) -> dict[str, Any]:
     return without_unset(max_steps=arguments.max_steps, context_chars=arguments.context_chars)
 
 
-def make_react(
-    agent: Agent, tools: Sequence[Tool], *, structured: bool | None = None, **options: Any
-) -> ReAct:
+def make_react(agent: Agent, *, structured: bool | None = None, **options: Any) -> ReAct:
     """Steps are structured by default only for a local model, which cannot keep to tagged text."""
-    return ReAct(agent, tools, structured=is_local(agent) if structured is None else structured, **options)
+    return ReAct(agent, structured=is_local(agent) if structured is None else structured, **options)
 
 
 def make_task_loop(agent: Agent, *, path: _Path = None, **options: Any) -> TaskLoop:
@@ -38,12 +35,12 @@ def make_task_loop(agent: Agent, *, path: _Path = None, **options: Any) -> TaskL
 
 
 def make_interpreter(agent: Agent, programs: Programs, *, path: _Path = None, **options: Any) -> Interpreter:
-    return Interpreter(
-        agent, programs, path=path or default_database("programs"), **_sized_for(agent) | options
-    )
+    path = path or default_database("programs")
+    isolated = _runs_code(programs) and can_isolate()
+    return Interpreter(agent, programs, path=path, isolated=isolated, **_sized_for(agent) | options)
 
 
-def runs_code(programs: Programs) -> bool:
+def _runs_code(programs: Programs) -> bool:
     """Whether a run could come to a `CodeInterpreter`, perhaps in a program that a model wrote."""
     tools = [simplified(node.tool) for program in programs.values() for node in program.nodes]
     return any(BUILT_IN.get(tool) in ("run_code", "call_program") for tool in tools)
@@ -53,11 +50,8 @@ def make_society(agent: Agent, **options: Any) -> Society:
     return Society(agent, **_sized_for(agent) | options)
 
 
-def make_microagents(
-    agent: Agent, *, embedder: Embedder | None, path: _Path = None, **options: Any
-) -> Microagents:
-    path = path or microagents_database()
-    return Microagents(agent, path=path, embedder=embedder, **_sized_for(agent) | options)
+def make_microagents(agent: Agent, *, path: _Path = None, **options: Any) -> Microagents:
+    return Microagents(agent, path=path or microagents_database(), **_sized_for(agent) | options)
 
 
 def _sized_for(agent: Agent) -> dict[str, Any]:

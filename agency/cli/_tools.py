@@ -15,6 +15,7 @@ from agency.cli._approval import approver, asker
 from agency.cli._script import note
 from agency.cli._view import TerminalView
 from agency.tools import Bash, Browser, Fetch, Files, Human, Python, Sandbox, mcp_tools
+from agency.tools.files import make_folder
 
 DEFAULT_WORKSPACE = "workspace"
 TOOL_NAMES = ("sandbox", "python", "bash", "fetch", "browser", "files", "human")
@@ -111,10 +112,11 @@ async def open_built_in_tools(
 ) -> AsyncIterator[list[Tool]]:
     """Give these tools for a block. `cwd` is for `python` and `bash`, and `workspace` for the others."""
     fetch = Fetch()
+    functions = [fetch] if code_fetches and "fetch" in names else []
     makers: dict[str, Callable[[], Tool]] = {
-        "sandbox": lambda: _sandbox(workspace, [fetch] if code_fetches and "fetch" in names else []),
+        "sandbox": lambda: replace(confined_python(workspace, functions), name="sandbox"),
         "python": lambda: Python(workspace=cwd),
-        "bash": lambda: Bash(cwd=_made(cwd)),
+        "bash": lambda: Bash(cwd=None if cwd is None else make_folder(cwd)),
         "fetch": lambda: fetch,
         "browser": Browser,
         "files": lambda: Files(workspace or DEFAULT_WORKSPACE),
@@ -128,10 +130,10 @@ async def open_built_in_tools(
         yield tools
 
 
-def _sandbox(workspace: _Folder, functions: Sequence[Tool]) -> Tool:
+def confined_python(workspace: _Folder, functions: Sequence[Tool] = ()) -> Tool:
     """Return real Python under bubblewrap where that works, and else a `Sandbox`."""
     if can_isolate():
-        return replace(Python(workspace=workspace, isolated=True, functions=functions), name="sandbox")
+        return Python(workspace=workspace, isolated=True, functions=functions)
     return Sandbox(workspace=workspace, functions=functions)
 
 
@@ -144,14 +146,6 @@ def can_isolate() -> bool:
             note(f"Code runs in a subset of Python. {error}")
         return False
     return True
-
-
-def _made(folder: _Folder) -> Path | None:
-    if folder is None:
-        return None
-    path = Path(folder).expanduser()
-    path.mkdir(parents=True, exist_ok=True)
-    return path
 
 
 def tool_names(arguments: argparse.Namespace) -> list[str]:

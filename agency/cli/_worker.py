@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace) -> int:
     check_counts(arguments, "concurrency", "requests_per_minute", "tokens_per_minute")
-    given_options(arguments)
+    given_options(arguments)  # For its checks.
     import_extra("temporalio", extra="temporal", feature="agency worker")
     from temporalio.worker import Worker
 

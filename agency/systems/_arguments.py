@@ -1,7 +1,7 @@
 """Getting a tool's arguments from a model whose action has one text for them all."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from agency import ToolSpec
@@ -24,21 +24,14 @@ Give that call's arguments, in the tool's own form."""
 
 
 async def arguments_for(
-    run: Run,
-    prompt: Callable[..., str],
-    tool: ToolSpec,
-    given: str,
-    *,
-    task: str,
-    results: Sequence[str],
-    owner: str,
+    run: Run, tool: ToolSpec, given: str, *, task: str, results: Sequence[str], owner: str
 ) -> str:
     """Return the arguments as JSON. If need be ask again with the tool's schema, which a server enforces.
 
     JSON inside a JSON string is more than a small model can write.
     """
     if needs_fields(tool, given):
-        text = prompt(
+        text = run.prompts.render(
             "arguments", task=task, results=results, tool=tool.name, description=tool.description, input=given
         )
         with suppress(GaveUp):  # The tool will say what is wrong with the input.

@@ -131,7 +131,7 @@ class System:
     def _start(self, goal: str) -> "Run":
         if not isinstance(goal, str) or not goal.strip():
             raise ValueError(f"{type(self).__name__}.run() needs a text to work on.")
-        return Run(self.agent, fix_surrogates(goal), self._max_steps, self._on_event)
+        return Run(self.agent, fix_surrogates(goal), self.prompts, self._max_steps, self._on_event)
 
 
 class Run:
@@ -145,10 +145,16 @@ class Run:
     """
 
     def __init__(
-        self, agent: Agent, goal: str, max_steps: int, on_event: Callable[[Event], object] | None
+        self,
+        agent: Agent,
+        goal: str,
+        prompts: Prompts,
+        max_steps: int,
+        on_event: Callable[[Event], object] | None,
     ) -> None:
         self.name = agent.name
         self.goal = goal
+        self.prompts = prompts
         self.client = SystemClient(agent.config.client)
         self.answer = ""
         self.steps_left = max_steps

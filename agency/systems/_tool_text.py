@@ -3,7 +3,6 @@
 import json
 import re
 import textwrap
-from contextlib import suppress
 from typing import Any
 
 from agency import ToolSpec
@@ -20,11 +19,11 @@ def unfenced(given: str) -> str:
     return textwrap.dedent(given).strip("\n").rstrip()
 
 
-def _is_json(text: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        json.loads(text)
-        return True
-    return False
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def sole_parameter(tool: ToolSpec) -> str | None:
@@ -73,18 +72,18 @@ def needs_fields(tool: ToolSpec, given: str) -> bool:
     """Whether an input for a tool with several arguments lacks one that it needs, or is no object at all."""
     if len(tool.schema.get("properties", ())) < 2:
         return False
-    value = json.loads(given) if _is_json(given) else parse_loosely(given)
+    value = parse_loosely(given)
     if isinstance(value, dict) and all(name in value for name in tool.schema.get("required", ())):
         return False
-    arguments = as_arguments(tool, given)
-    return not _is_json(arguments) or bool(SchemaChecker(tool.schema).problems(json.loads(arguments)))
+    arguments = _json_or_text(as_arguments(tool, given))
+    return not isinstance(arguments, dict) or bool(SchemaChecker(tool.schema).problems(arguments))
 
 
 def as_arguments(tool: ToolSpec, given: str) -> str:
     """Turn an action's input into the JSON of the tool's arguments."""
     properties = tool.schema.get("properties", {})
     name = sole_parameter(tool)
-    value = json.loads(given) if _is_json(given) else given
+    value = _json_or_text(given)
     if isinstance(value, dict) and (name is None or name in value):
         return given
     literal = parse_loosely(given)

@@ -107,17 +107,17 @@ class ReAct(System):
             for tool in as_tools(self.agent.config.tools)
         ]
         self.history: Sequence[Message] = [*self.agent.messages, self._rules()]
-        self._paused: tuple[Run, Agent, _Steps] | None = None
+        self._paused: tuple[Agent, _Steps] | None = None
 
     async def run(self, question: str) -> Outcome:
         """Work on a question until it is answered or a limit is reached."""
         run = self._start(question)
-        steps = _Steps(run, self.agent.name, self.prompts.render, structured=self._structured)
+        steps = _Steps(run, structured=self._structured)
         conversation = self.agent.config.conversation
         history = [self._rules() if message.origin == _ORIGIN else message for message in self.history]
         agent = run.fork(self.agent.name, client=steps, messages=history, conversation=conversation)
         with self._one_at_a_time():
-            return await self._go_on(run, agent, steps, question)
+            return await self._go_on(agent, steps, question)
 
     async def resume(self) -> Outcome:
         """Go on with a run that `Paused` ended. The waiting call is put to `approve` again.
@@ -133,31 +133,31 @@ class ReAct(System):
         text = self.prompts.render("structured" if self._structured else "system", tools=self._described)
         return Message("system", text, origin=_ORIGIN)
 
-    async def _go_on(self, run: Run, agent: Agent, steps: "_Steps", question: str | None) -> Outcome:
+    async def _go_on(self, agent: Agent, steps: "_Steps", question: str | None) -> Outcome:
         self._paused = None
         try:
-            return await run.outcome(self._work(run, agent, steps, question))
+            return await steps.run.outcome(self._work(agent, steps, question))
         except Paused:
-            self._paused = (run, agent, steps)
+            self._paused = (agent, steps)
             raise
         finally:
             self.history = agent.messages
 
-    async def _work(self, run: Run, agent: Agent, steps: "_Steps", question: str | None) -> str:
+    async def _work(self, agent: Agent, steps: "_Steps", question: str | None) -> str:
         if question is not None:
             agent.listen(self.prompts.render("question", question=question))
         try:
-            return await self._take_steps(run, agent, steps)
+            return await self._take_steps(agent, steps)
         except StepLimitError:
-            await run.conclude(self._last_answer(run, agent, steps))
+            await steps.run.conclude(self._last_answer(agent, steps))
             raise
 
-    async def _last_answer(self, run: Run, agent: Agent, steps: "_Steps") -> str:
+    async def _last_answer(self, agent: Agent, steps: "_Steps") -> str:
         """Ask a fork, so that a follow-up sees the answer and nothing else of this call."""
         steps.is_last = True
         fork = agent.fork(on_event=None, conversation=agent.config.conversation)
         results = truncate_to_fit(_results_for_last_question(agent.messages), _QUOTED_CHARS)
-        text = self.prompts.render("last", question=run.goal, results=results)
+        text = self.prompts.render("last", question=steps.run.goal, results=results)
         fork.append(Message("user", text, origin="observation"))
         reply = await fork.respond(tool_choice="none", max_steps=1)
         answer = steps.latest.answer
@@ -167,8 +167,8 @@ class ReAct(System):
             agent.append(fork.messages[-1])
         return answer or ""
 
-    async def _take_steps(self, run: Run, agent: Agent, steps: "_Steps") -> str:
-        idle = 0
+    async def _take_steps(self, agent: Agent, steps: "_Steps") -> str:
+        run, idle = steps.run, 0
         while run.steps_left or agent.pending:
             steps_before = run.steps_left
             await agent.respond(max_steps=run.steps_left or 1)  # It ends at the first step with no action.
@@ -189,21 +189,20 @@ class _Steps:
     On the way out, calls and results become plain text. On the way back, an action becomes a call.
     """
 
-    def __init__(self, run: Run, name: str, prompt: Callable[..., str], *, structured: bool) -> None:
+    def __init__(self, run: Run, *, structured: bool) -> None:
+        self.run = run
         self.client = run.client
         self.latest = Step("")
         self.is_last = False  # The call after the step limit, whose action is not run.
-        self._run = run
-        self._name = name
-        self._prompt = prompt
         self._structured = structured
 
     async def complete(self, request: Request) -> Reply:
         if not any(message.origin == _ORIGIN for message in request.messages):
             return await self.client.complete(request)  # A memory is writing a summary.
         if not self.is_last:
-            self._run.step()
-        messages = [self._as_text(m) for m in with_nudges(request.messages, self._prompt("repeat"))]
+            self.run.step()
+        nudged = with_nudges(request.messages, self.run.prompts.render("repeat"))
+        messages = [self._as_text(message) for message in nudged]
         plain = replace(request, messages=messages, tools=(), tool_choice=None, sink=None)
         if self._structured:
             reply, step = await self._structured_step(plain, _actions(request))
@@ -217,7 +216,7 @@ class _Steps:
                 reply = replace(reply, finish="stop")
         self.latest = step
         if step.thought and not self.is_last:
-            await self._run.emit("thought", self._name, step.thought)
+            await self.run.emit("thought", self.run.name, step.thought)
         if request.sink is not None:
             await request.sink(Delta(f"{step.text}\n"))
         calls = [] if self.is_last else await self._calls(step, request)
@@ -233,24 +232,23 @@ class _Steps:
             return [ToolCall(call_id, step.action, json.dumps({"input": step.input}))]
         if not self._structured:
             return [ToolCall(call_id, tool.name, as_arguments(tool, step.input))]
-        task = f"{self._run.goal}\n{step.thought}"
+        task = f"{self.run.goal}\n{step.thought}"
         results = [message.text for message in request.messages if message.role == "tool"]
         arguments = await arguments_for(
-            self._run, self._prompt, tool, step.input, task=task, results=results, owner=self._name
+            self.run, tool, step.input, task=task, results=results, owner=self.run.name
         )
         return [ToolCall(call_id, tool.name, arguments)]
 
     def _as_text(self, message: Message) -> Message:
         if message.role == "tool":
-            text = self._prompt("observation", result=message.text)
+            text = self.run.prompts.render("observation", result=message.text)
             return Message("user", text, attachments=message.attachments, origin="observation")
         return Message("assistant", message.text) if message.tool_calls else message
 
     async def _structured_step(self, request: Request, actions: list[str]) -> tuple[Reply, Step]:
-        options: dict[str, Any] = {"model": request.model, "max_tokens": request.max_tokens}
-        options |= {"temperature": request.temperature, "stop": request.stop, "params": request.params}
-        options["effort"] = request.effort
-        asker = Agent(self._name, client=self.client, messages=request.messages, **options)
+        names = ("model", "max_tokens", "temperature", "stop", "params", "effort")
+        options = {name: getattr(request, name) for name in names}
+        asker = Agent(self.run.name, client=self.client, messages=request.messages, **options)
         try:
             chosen = await asker.respond(
                 output=output_model(thought=ShortText, action=one_of(actions), input=Text)

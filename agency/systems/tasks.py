@@ -34,7 +34,7 @@ class TaskLoop(System):
     """Works towards an objective through a queue of tasks that it keeps adding to.
 
     It is `"done"` when a review finds the objective met, and `"gave_up"` if the queue runs out first. Besides
-    an agent's events, it reports `queue`, `task`, `finding`, `review`, `dropped` and `shortened`.
+    an agent's events, it reports `resumed`, `queue`, `task`, `finding`, `review`, `dropped` and `shortened`.
 
     Args:
         agent: The agent to fork. Tasks may use its tools.

@@ -4,8 +4,8 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ async def run(arguments: argparse.Namespace) -> int:
     if (arguments.batch or arguments.cancel) and not isinstance(provider, Batchable):
         raise ValueError("--batch needs a model of openai, azure or anthropic.")
     if arguments.cancel:
-        with _alone(arguments.out):
+        with _lock_output(arguments.out):
             await batches.cancel(provider)
         return 0
     check_priced(provider, arguments)
@@ -86,7 +86,7 @@ async def run(arguments: argparse.Namespace) -> int:
             client = Batched(provider) if arguments.batch else provider
             await show_estimate(row_agent(client, arguments.system, options), plan, schema)
         return 0
-    with _alone(arguments.out), closing(make_plan()) as plan:
+    with _lock_output(arguments.out), closing(make_plan()) as plan:
         SentRows(arguments.out).refuse_if_any()
         had_batches = await batches.check(provider, arguments, schema)
         client = batches.open(provider, arguments, schema) if arguments.batch else provider
@@ -119,7 +119,7 @@ async def _run_on_workers(arguments: argparse.Namespace) -> int:
         note("There are no rows under way for this --out.")
         return 0
     schema, output, make_plan = _read_job(arguments)
-    with _alone(arguments.out):
+    with _lock_output(arguments.out):
         await JobBatches(arguments.out).refuse_if_any()
         async with open_server(arguments.temporal, arguments.store) as server:
             job = RemoteJob(server, arguments, schema)
@@ -190,16 +190,10 @@ def _read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-@contextmanager
-def _alone(out: Path) -> Iterator[None]:
+def _lock_output(out: Path) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout
 
-    lock = FileLock(out.with_name(f".{out.name}.lock"))
     try:
-        lock.acquire(blocking=False)
+        return FileLock(out.with_name(f".{out.name}.lock")).acquire(blocking=False)
     except Timeout:
         raise ValueError(f"Another agency map is writing {out}. Stop it first.") from None
-    try:
-        yield
-    finally:
-        lock.release()

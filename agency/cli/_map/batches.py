@@ -27,7 +27,7 @@ class JobBatches:
         if not arguments.batch:
             await self.refuse_if_any()
             return False
-        if not (await self._count())[0]:
+        if not await self._has_any():
             return False
         flags = _flags(provider, arguments, schema)
         for name, value in self._earlier_flags().items():
@@ -40,7 +40,7 @@ class JobBatches:
         return True
 
     async def refuse_if_any(self) -> None:
-        if (await self._count())[0]:
+        if await self._has_any():
             raise ValueError(
                 f"An earlier run left batches. Add --batch to collect them, or delete {self._store}."
             )
@@ -50,7 +50,8 @@ class JobBatches:
         return Batched(provider, store=self._store, gather=_GATHER_SECONDS)
 
     async def delete_if_collected(self) -> None:
-        if awaited := (await self._count())[1]:
+        _, awaited = await self._count()
+        if awaited:
             note(f"The results of {awaited} calls are still with the vendor, so {self._store} is kept.")
             return
         self._flags.unlink(missing_ok=True)
@@ -58,7 +59,8 @@ class JobBatches:
             Path(f"{self._store}{ending}").unlink(missing_ok=True)
 
     async def cancel(self, provider: Provider) -> None:
-        if not (await self._count())[1]:
+        _, awaited = await self._count()
+        if not awaited:
             note("There are no batches under way for this --out.")
             return
         if (server := self._earlier_flags().get("server", provider.endpoint)) != provider.endpoint:
@@ -74,7 +76,12 @@ class JobBatches:
             return {}
         return dict(read_document(self._flags, _FORMAT, 1, "a file of agency map").get("flags", {}))
 
+    async def _has_any(self) -> bool:
+        stored, _ = await self._count()
+        return stored > 0
+
     async def _count(self) -> tuple[int, int]:
+        """Return the number of calls in the store, and of those whose results are still with the vendor."""
         if not self._store.exists():
             return 0, 0
         store = BatchStore(self._store, "")

@@ -28,7 +28,7 @@ class Row:
         key: What the output calls it.
         prompt: Its user message.
         file: A file to attach.
-        file_hash: That file's.
+        file_hash: The hash of that file's content.
         error: Why it cannot be asked, if it cannot.
     """
 

@@ -19,7 +19,8 @@ CREATE TABLE rows (
 CREATE TABLE earlier (hash TEXT, key TEXT, record TEXT);
 CREATE INDEX earlier_by_hash ON earlier (hash, key);
 """
-_INDEX_BY_HASH = "CREATE INDEX IF NOT EXISTS rows_by_hash ON rows (hash, record IS NULL)"  # Few runs need it.
+# Made at first use: only some runs on Temporal need it.
+_INDEX_BY_HASH = "CREATE INDEX IF NOT EXISTS rows_by_hash ON rows (hash, record IS NULL)"
 _PAGE = 200
 
 

@@ -50,7 +50,8 @@ class RemoteJob:
         try:
             with writing(plan, output) as writer:
                 async with in_background(_note_silences(writer)):
-                    await self._collect(plan, writer)  # Whatever stopped that run may since have been mended.
+                    # An error that stopped the earlier run is ignored, since it may have been mended.
+                    await self._collect(plan, writer)
                     await self._send(plan, writer)
                     if (error := await self._collect(plan, writer)) is not None:
                         raise error

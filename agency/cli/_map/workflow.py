@@ -29,7 +29,7 @@ from agency.wrappers._base import Wrapper
 logger = logging.getLogger("agency.temporal")
 
 _ANSWER_ROW = "agency.answer_row"
-_ATTEMPTS = 5  # Only after a worker has died. Its stack retries what else can be.
+_ATTEMPTS = 5  # For a worker that dies. Its own `Retrying` deals with other failures.
 
 _call_began: ContextVar[asyncio.Event] = ContextVar("call_began")
 

@@ -10,8 +10,7 @@ from agency._util.threads import in_thread
 from agency.cli._options import add_store_arguments, check_counts, default_database, make_embedder
 from agency.cli._script import show
 from agency.cli._tools import DEFAULT_WORKSPACE
-from agency.systems import Programs
-from agency.systems.programs._memory import Memory, latest_actions, written_programs
+from agency.systems.programs._memory import Memory, latest_actions
 from agency.systems.programs._workspace import Workspace
 
 _LONGEST_ACTION = 600
@@ -30,7 +29,7 @@ async def run(arguments: argparse.Namespace) -> int:
     path = arguments.db or default_database("programs")
     if not os.path.isfile(os.path.expanduser(path)):
         raise ValueError(f"There is no database {path}. Run a program first, or name one with --db.")
-    written = await written_programs(path)
+    written = await Memory(path, None, {}).written()
     if arguments.show:
         if arguments.show not in written:
             raise ValueError(f"No run has written a program {arguments.show!r}.")
@@ -41,9 +40,9 @@ async def run(arguments: argparse.Namespace) -> int:
         documents = await in_thread(Workspace(arguments.workspace).documents)
     if query := " ".join(arguments.query):
         # In a store of its own: a search makes the file's index match the documents that it is given.
-        index = Memory(None, make_embedder(arguments), Programs([]))
+        index = Memory(None, make_embedder(arguments), {})
         names = [record.id for record in await index.find_programs(query, written.values())]
-        actions = await Memory(path, index.embedder, Programs([])).find_actions(query)
+        actions = await Memory(path, index.embedder, {}).find_actions(query)
         passages = [f"{p['filename']}: {p['text']}" for p in await index.find_passages(query, documents)]
     else:
         names, actions = list(written), (await latest_actions(path, arguments.last))[::-1]

@@ -13,8 +13,8 @@ from agency.cli._options import add_store_arguments, add_system_arguments, make_
 from agency.cli._prompt import piped_text, read_line
 from agency.cli._report import note_cost, recording, run_and_report
 from agency.cli._script import note, show
-from agency.cli._systems import limits, make_interpreter, runs_code
-from agency.cli._tools import DEFAULT_WORKSPACE, add_tool_arguments, can_isolate, open_tools
+from agency.cli._systems import limits, make_interpreter
+from agency.cli._tools import DEFAULT_WORKSPACE, add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
 from agency.systems import Interpreter, Optimization, Programs, optimize
 
@@ -127,7 +127,6 @@ async def _interpreter(
             programs,
             tools=opened.tools,
             workspace=arguments.workspace or DEFAULT_WORKSPACE,
-            isolated=runs_code(programs) and can_isolate(),
             path=arguments.db,
             embedder=make_embedder(arguments),
             language=arguments.language,
@@ -139,11 +138,11 @@ async def _interpreter(
 
 def _read_objectives(path: Path) -> list[str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if any("\0" in line for line in lines):
+        text = None
+    if text is None or "\0" in text:  # UTF-16 may decode as UTF-8, with NULs.
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if not (objectives := [line.strip() for line in lines if line.strip()]):
+    if not (objectives := [line.strip() for line in text.split("\n") if line.strip()]):
         raise ValueError(f"{path} has no objectives. Write one on each line.")
     return objectives

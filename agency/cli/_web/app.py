@@ -33,7 +33,7 @@ from agency.systems.programs._workspace import Workspace
 
 _LARGEST_DOWNLOAD = 100 * 2**20
 
-# It names a folder.
+# A conversation's id is also the name of its folder, so it must be checked.
 _Id = Annotated[str, fastapi.Path(pattern="^[0-9a-f]{16}$")]
 
 
@@ -143,9 +143,8 @@ def _read(folder: Path, name: str) -> bytes:
     """Return one of the files that the panel lists, which leaves out hidden ones such as `.env`."""
     if not folder.is_dir() or "\0" in name:
         raise NotFound(f"There is no file {name}.")
-    name = os.path.relpath(
-        os.path.realpath(folder / name), folder.resolve()
-    )  # A link may lead to a hidden one.
+    target = os.path.realpath(folder / name)  # A link may lead to a hidden file.
+    name = os.path.relpath(target, folder.resolve())
     if any(part.startswith(".") for part in Path(name).parts):
         raise NotFound("That file is hidden, or outside the workspace.")
     try:

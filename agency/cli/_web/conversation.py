@@ -1,13 +1,16 @@
 """What a conversation holds, and shows in its chat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from agency import TurnRecord
-from agency._util.text import fix_surrogates, format_usd
+from agency import Message, TurnRecord
+from agency._turn.progress import unanswered
+from agency._util.text import fix_surrogates, format_usd, shorten
 from agency.cli._web.board import Board
-from agency.cli._web.history import KEEP_MESSAGES, closed
+from agency.tools.tool import error_result
+
+_SHORTENED_RESULT = 1000
 
 
 @dataclass
@@ -78,6 +81,14 @@ class Conversation:
     version: int = 0
     reply_at: int | None = None
 
+    @property
+    def keeps_messages(self) -> bool:
+        """Whether the history is a list of messages."""
+        return self.system in ("Agent", "ReAct")
+
+    def messages(self) -> list[Message]:
+        return [Message.from_dict(message) for message in self.history]
+
     def add(self, kind: str, text: str, **fields: Any) -> Entry:
         entry = Entry(kind, fix_surrogates(text), **fields)
         self.entries.append(entry)
@@ -93,9 +104,8 @@ class Conversation:
 
     def end_run(self, status: str) -> None:
         """Mark all that was under way with how the run ended."""
-        if self.system in KEEP_MESSAGES and status != "done":
-            partial = "".join(entry.text for entry in self.entries if entry.is_open and entry.kind == "agent")
-            self.history = closed(self.history, partial, self.reply_at)
+        if self.keeps_messages and status != "done":
+            self._close_history()
         for entry in self.entries:
             if entry.is_open:
                 self.change(entry, is_open=False, mark=status if entry.kind == "agent" else "not run")
@@ -105,3 +115,28 @@ class Conversation:
     def interrupt(self) -> None:
         self.end_run("interrupted")
         self.add("note", "The server stopped in the middle of this run.")
+
+    def trim_failed_exchange(self, start: int, *, overflowed: bool) -> None:
+        """Leave out what could fail every later message too. The exchange begins at message `start`."""
+        exchange = self.history[start:]
+        if not any(message["role"] == "assistant" for message in exchange):
+            exchange = []
+        elif overflowed:
+            exchange = [_shortened(message) if message["role"] == "tool" else message for message in exchange]
+        self.history = [*self.history[:start], *exchange]
+
+    def _close_history(self) -> None:
+        """Add the part of a reply that the user has read, and give each open call a result."""
+        messages = self.messages()
+        partial = "".join(entry.text for entry in self.entries if entry.is_open and entry.kind == "agent")
+        if partial:  # It goes before any message that the user sent while it was being written.
+            place = len(messages) if self.reply_at is None else self.reply_at
+            messages.insert(place, Message("assistant", partial))
+        messages += [
+            error_result(call, "Interrupted; it may have taken effect.") for call in unanswered(messages)
+        ]
+        self.history = [message.to_dict() for message in messages]
+
+
+def _shortened(result: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**result, "text": shorten(result.get("text", ""), _SHORTENED_RESULT), "attachments": []}

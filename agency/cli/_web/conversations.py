@@ -52,7 +52,7 @@ class Conversations:
                 conversation = Conversation(id, system, one_line(text or files[0].name)[:_LONGEST_TITLE])
             else:
                 conversation = await self._load(id)
-            if any(entry.key == key for entry in conversation.entries):  # The first answer was lost.
+            if any(entry.key == key for entry in conversation.entries):  # The page has sent it again.
                 return
             if run := self.run_of(id):
                 if files:
@@ -64,7 +64,7 @@ class Conversations:
                 self._loaded[id] = conversation
                 self.listed[id] = Listed(id, conversation.system, conversation.title)
                 self._runs[id] = run = Run(conversation, message, self._systems, self._store)
-                run.ended.add_done_callback(lambda _: self._runs.get(id) is run and self._runs.pop(id))
+                run.ended.add_done_callback(lambda _: self._forget(run))
             await self._store.save(conversation)
 
     async def delete(self, id: str) -> None:
@@ -78,6 +78,10 @@ class Conversations:
 
     async def aclose(self) -> None:
         await asyncio.gather(*(run.stop("interrupted") for run in list(self._runs.values())))
+
+    def _forget(self, run: Run) -> None:
+        if self._runs.get(run.conversation.id) is run:  # Another may have begun while it was being stored.
+            del self._runs[run.conversation.id]
 
     async def _load(self, id: str) -> Conversation:
         if id not in self.listed:

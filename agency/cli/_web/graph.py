@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass
 
 from agency.systems import Node, Program
-from agency.systems.programs.program import graph_of
+from agency.systems.programs.program import Graph, label_of
 
 _WIDTH, _HEIGHT, _ROW = 220, 46, 80
 _LANE = 22  # How much further out an edge runs for each node that it passes.
@@ -36,7 +36,7 @@ class Layout:
 
 
 def layout(program: Program) -> Layout:
-    graph = graph_of(program)
+    graph = Graph(program)
     nodes = sorted(graph.reachable(), key=lambda node: node.kind == "end")
     rows = {node.id: row for row, node in enumerate(nodes)}
     labels: dict[tuple[int, int], list[str]] = {}  # Several answers may lead to one node.
@@ -52,10 +52,7 @@ def layout(program: Program) -> Layout:
 
 
 def _lines(node: Node) -> list[str]:
-    text = node.prompt if node.kind == "decision" else node.purpose
-    if (called := node.tool or node.program) and called != text:
-        text = f"{called}: {text}"
-    return textwrap.wrap(text, 27, max_lines=2, placeholder="…")
+    return textwrap.wrap(label_of(node), 27, max_lines=2, placeholder="…")
 
 
 def _arrow(source: int, target: int, label: str) -> Arrow:

@@ -12,7 +12,6 @@ from agency.cli._approval import spelled_out
 from agency.cli._report import recording
 from agency.cli._view import describe_event
 from agency.cli._web.conversation import Conversation, Entry, Spending
-from agency.cli._web.history import KEEP_MESSAGES, after_failure
 from agency.cli._web.store import Store
 from agency.cli._web.systems import ROOT_NAMES, Systems
 from agency.systems import Outcome
@@ -25,6 +24,11 @@ _LONGEST_STEP = 2000
 _NOT_STEPS = ("message", "reasoning", "inference", "question", "reply", "queue", "step", "stop")
 
 _current: ContextVar["Run | None"] = ContextVar("current_run", default=None)
+
+
+def _is_step(event: Event) -> bool:
+    is_in_the_chat = event.kind in ("heard", "answer") and event.parent is None
+    return event.kind not in _NOT_STEPS and not is_in_the_chat
 
 
 class WarningsToChat(logging.Handler):
@@ -135,7 +139,7 @@ class Run:
         self._last_event = time.monotonic()
         if event.kind in ("tool_start", "tool_end") and not self._track_tool(event):
             return
-        if event.kind == "message" and event.parent is None and conversation.system in KEEP_MESSAGES:
+        if event.kind == "message" and event.parent is None and conversation.keeps_messages:
             conversation.history = [*conversation.history, event.data]  # At once, since the server may die.
         if event.kind == "text":
             if self._reply is None:
@@ -147,9 +151,7 @@ class Run:
             self._reply = None
         elif event.kind == "say":
             conversation.add("agent", event.text)
-        elif event.kind not in _NOT_STEPS and not (
-            event.kind in ("heard", "answer") and event.parent is None
-        ):
+        elif _is_step(event):
             label, text = describe_event(event)
             conversation.add("step", shorten(text.strip(), _LONGEST_STEP), label=f"{event.agent} {label}")
 
@@ -204,11 +206,9 @@ class Run:
             if not is_expected:
                 logger.error("A run failed.", exc_info=error)
             conversation.end_run("failed")
-            if conversation.system in KEEP_MESSAGES:
+            if conversation.keeps_messages:
                 overflowed = isinstance(error, ContextOverflowError)
-                conversation.history = after_failure(
-                    conversation.history, self._messages_before, overflowed=overflowed
-                )
+                conversation.trim_failed_exchange(self._messages_before, overflowed=overflowed)
             conversation.add("error", str(error) if is_expected else repr(error))
         else:
             self._show_outcome(self._work.result(), [e.text for e in entries if e.kind == "agent"])

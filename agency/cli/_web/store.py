@@ -35,16 +35,13 @@ def own_folder() -> Iterator[Path]:
     for number in itertools.count(1):
         folder = Path(".agency", "web" if number == 1 else f"web-{number}").absolute()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = FileLock(folder / "lock", blocking=False)
         try:
-            lock.acquire()
+            held = FileLock(folder / "lock").acquire(blocking=False)
             break
         except Timeout:
             note(f"Another server has the conversations in {folder}, so this one keeps its own.")
-    try:
+    with held:
         yield folder
-    finally:
-        lock.release()
 
 
 @dataclass(frozen=True)

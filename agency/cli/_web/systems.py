@@ -9,15 +9,8 @@ from agency import Agent, Decline, Event, Message, Tool, ToolCall
 from agency._metering.backend import describe
 from agency.cli._approval import place_of_risk
 from agency.cli._options import make_agent, make_embedder, make_memory
-from agency.cli._systems import (
-    make_interpreter,
-    make_microagents,
-    make_react,
-    make_society,
-    make_task_loop,
-    runs_code,
-)
-from agency.cli._tools import DEFAULT_WORKSPACE, can_isolate, code_options, open_built_in_tools, tool_names
+from agency.cli._systems import make_interpreter, make_microagents, make_react, make_society, make_task_loop
+from agency.cli._tools import DEFAULT_WORKSPACE, code_options, open_built_in_tools, tool_names
 from agency.cli._web.conversation import Conversation
 from agency.providers import LocalEmbedder
 from agency.systems import Microagents, Outcome, Program, Programs
@@ -135,7 +128,6 @@ class Systems:
                     ask_user=user.ask,
                     embedder=embedder,
                     workspace=self.workspace_of(conversation),
-                    isolated=runs_code(self.programs) and can_isolate(),
                 )
                 return await interpreter.run(text)
             case "Society":
@@ -153,12 +145,8 @@ class Systems:
         return list(dict.fromkeys(names + self._named_tools))
 
 
-def _messages(conversation: Conversation) -> list[Message]:
-    return [Message.from_dict(message) for message in conversation.history]
-
-
 async def _run_agent(agent: Agent, conversation: Conversation, message: Message, user: User) -> Outcome:
-    agent = agent.fork(messages=_messages(conversation), conversation=conversation.id)
+    agent = agent.fork(messages=conversation.messages(), conversation=conversation.id)
     agent.append(message)
     user.agent = agent
     try:
@@ -170,9 +158,9 @@ async def _run_agent(agent: Agent, conversation: Conversation, message: Message,
 
 
 async def _run_react(agent: Agent, conversation: Conversation, text: str) -> Outcome:
-    react = make_react(agent, [])
+    react = make_react(agent)
     [rules] = react.history
-    react.history = [rules, *_messages(conversation)]
+    react.history = [rules, *conversation.messages()]
     outcome = await react.run(text)
     conversation.history = [message.to_dict() for message in react.history if message.origin != rules.origin]
     return outcome

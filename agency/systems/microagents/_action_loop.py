@@ -108,13 +108,7 @@ class ActionLoop:
             agent_run.used_web = True
         results = truncate_favouring_last(agent_run.transcript, self.context_chars // 2)
         arguments = await arguments_for(
-            agent_run.run,
-            self.prompt,
-            tool,
-            text,
-            task=agent_run.request,
-            results=results,
-            owner=agent_run.name,
+            agent_run.run, tool, text, task=agent_run.request, results=results, owner=agent_run.name
         )
         key = action_key(tool.name, arguments)
         if (earlier := agent_run.withhold(key)) is not None:

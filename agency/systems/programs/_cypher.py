@@ -83,19 +83,19 @@ class Declaration:
 
 
 @dataclass
-class Graph:
+class ParsedGraph:
     description: str
     declarations: dict[str, Declaration] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)
 
 
-def read_graph(text: str) -> Graph:
+def read_graph(text: str) -> ParsedGraph:
     try:
         statement: list[Any] = _parser().parse(text).children
     except UnexpectedInput as error:
         raise _explain(error) from None
     described = _DESCRIPTION.search(text[: statement[0].start_pos])
-    graph = Graph(described[1].strip() if described else "")
+    graph = ParsedGraph(described[1].strip() if described else "")
     for path in statement:
         if isinstance(path, Tree):
             parts: list[Any] = path.children
@@ -113,7 +113,7 @@ def _parser() -> Lark:
     return Lark(_GRAMMAR, parser="lalr")
 
 
-def _declare(graph: Graph, node: Any) -> str:
+def _declare(graph: ParsedGraph, node: Any) -> str:
     """Return a node's variable. If this is where the node is described, add it to the graph."""
     bracket, name, label, properties = node.children
     variable = _name(name) if name else f"node {len(graph.declarations) + 1}"

@@ -7,7 +7,6 @@ from agency._storage.database import Database
 from agency._util.text import digest, fix_surrogates, passages
 from agency._util.threads import in_thread
 from agency.systems.programs._passages import split_at_sentences
-from agency.systems.programs.library import Programs
 from agency.systems.programs.program import Program
 from agency.vectors import Embedder, Record, SQLiteStore
 
@@ -28,10 +27,6 @@ async def latest_actions(path: str | os.PathLike[str], count: int) -> list[str]:
     return [row["text"] for row in rows]
 
 
-async def written_programs(path: str | os.PathLike[str]) -> dict[str, Program]:
-    return await Memory(path, None, Programs([])).written()
-
-
 def _passages_by_id(documents: Mapping[str, str]) -> dict[str, str]:
     return {
         f"{name}#{number}": piece
@@ -44,7 +39,7 @@ class Memory:
     """Texts are embedded only when a search needs them, so a program that never searches loads no model."""
 
     def __init__(
-        self, path: str | os.PathLike[str] | None, embedder: Embedder | None, given: Programs
+        self, path: str | os.PathLike[str] | None, embedder: Embedder | None, given: Mapping[str, Program]
     ) -> None:
         self._database = _open(path)
         self._store = SQLiteStore(path, embedder=embedder)

@@ -13,7 +13,6 @@ from agency._util.threads import in_thread
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._memory import Memory
 from agency.systems.programs._state import State
-from agency.systems.programs._upload import upload
 from agency.systems.programs._workspace import Workspace, locate
 from agency.systems.programs.program import Program
 from agency.tools import Python, Sandbox
@@ -135,12 +134,10 @@ class Toolbox:
         ddgs = import_extra("ddgs", extra="search", feature="Web search")
         errors = import_extra("ddgs.exceptions", extra="search", feature="Web search")
         try:
-            return {
-                "query": query,
-                "results": await in_thread(lambda: ddgs.DDGS().text(query, max_results=3)),
-            }
+            results = await in_thread(lambda: ddgs.DDGS().text(query, max_results=3))
         except errors.DDGSException as error:
             raise ToolError(f"The search failed: {error}") from None
+        return {"query": query, "results": results}
 
     async def read_file(self, filename: str) -> Fields:
         """Read a file. If the text ends in [...], read the same file again for the next part."""
@@ -183,7 +180,7 @@ class Toolbox:
 
     async def upload(self, path: str) -> Fields:
         """Hand a file or a folder to the user, as a zip archive."""
-        archive = await in_thread(lambda: upload(self.workspace, locate(path, self.state.directory)))
+        archive = await in_thread(lambda: self.workspace.upload(locate(path, self.state.directory)))
         await self._emit("upload", archive)
         return {"path": path, "observation": f"The user has it as {archive}."}
 

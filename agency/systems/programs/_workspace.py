@@ -1,5 +1,6 @@
 """A folder that programs see as /home/user, and the few shell commands that work in it."""
 
+import io
 import logging
 import os
 import posixpath
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import tempfile
 import weakref
+import zipfile
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,7 +19,8 @@ from agency.tools import Files, _no_links
 logger = logging.getLogger(__name__)
 
 HOME = "/home/user"
-UPLOADS = "uploads"
+_UPLOADS = "uploads"
+_LARGEST_UPLOAD = 100 * 2**20
 _COMMANDS = "cd, ls, mkdir, mv, pwd, rm, tree"
 
 
@@ -48,7 +51,7 @@ class Workspace(Files):
             if not target.is_dir():
                 return [path]
         names = [posixpath.normpath(f"{path}/{name}") for name in self._tree(path) if not name.endswith("/")]
-        return [name for name in names if uploads or not fnmatchcase(name, f"{UPLOADS}/*.zip")]
+        return [name for name in names if uploads or not fnmatchcase(name, f"{_UPLOADS}/*.zip")]
 
     def documents(self) -> dict[str, str]:
         """Return the text of each file that is not hidden, by its path."""
@@ -75,6 +78,18 @@ class Workspace(Files):
             number += 1
             name = f"{stem}-{number}{suffix}"
 
+    def upload(self, path: str) -> str:
+        """Zip a file, or a folder without its hidden files. Return the path of the new archive."""
+        data, room = io.BytesIO(), _LARGEST_UPLOAD
+        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name in self.files(path):
+                content = self.read_bytes(name, room + 1)
+                if (room := room - len(content)) < 0:
+                    raise ToolError(f"{path} holds more than 100 MiB.")
+                archive.writestr(posixpath.relpath(name, posixpath.dirname(path) or "."), content)
+        stem = "workspace" if path == "." else posixpath.basename(path)
+        return self.create(f"{_UPLOADS}/{stem}", ".zip", data.getvalue())
+
     def shell(self, command: str, directory: str) -> tuple[str, str]:
         """Run one command. Return what it printed, and the working directory after it."""
         name, *words = _split(command)
@@ -85,7 +100,7 @@ class Workspace(Files):
                 return _absolute(directory), directory
             case "cd", [] | [_]:
                 directory = paths[0] if paths else "."
-                self.list(directory)
+                self.list(directory)  # Raises unless it is a folder.
                 return _absolute(directory), directory
             case "ls", _:
                 return "\n".join(map(self._entries, paths or [directory])), directory
@@ -113,7 +128,7 @@ class Workspace(Files):
         return self.list(path)
 
     def _tree(self, path: str) -> list[str]:
-        self.list(path)
+        self.list(path)  # Raises unless it is a folder.
         names = []
         with self._using(path) as top:
             for parent, folders, files in os.walk(top):

@@ -25,7 +25,7 @@ from agency.systems.programs._state import State
 from agency.systems.programs._tools import BUILT_IN, FREE_TEXT, Toolbox, simplified
 from agency.systems.programs._workspace import Workspace
 from agency.systems.programs.library import Programs, with_dependencies
-from agency.systems.programs.program import Node, Program, error_at, graph_of
+from agency.systems.programs.program import Graph, Node, Program, error_at
 from agency.tools import Human, Python, Sandbox
 from agency.tools._results import as_text
 from agency.tools.tool import as_tools
@@ -177,7 +177,7 @@ class Interpreter(System):
         if depth > MAX_DEPTH:
             raise TooDeep(f"Programs may call one another to a depth of {MAX_DEPTH}.")
         state.record(f"Call Program: {program.name}", f"Program Purpose: {purpose}")
-        graph = graph_of(program)
+        graph = Graph(program)
         node = graph.after(graph.reachable()[0])
         while True:
             state.run.step()
@@ -303,6 +303,6 @@ class Interpreter(System):
         """Raise `ProgramError` if a run of this program could come to a tool or a program that is missing."""
         known = BUILT_IN.keys() | self._tools.keys()
         for program in with_dependencies(first, programs):
-            for node in graph_of(program).reachable():
+            for node in Graph(program).reachable():
                 if node.tool and simplified(node.tool) not in known:
                     raise error_at(program, node, f"There is no tool {node.tool!r}.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from agency.systems.programs._cypher import ProgramError
-from agency.systems.programs.program import Program, error_at, graph_of
+from agency.systems.programs.program import Graph, Program, error_at
 
 logger = logging.getLogger("agency.systems")
 
@@ -66,7 +66,7 @@ class Programs(Mapping[str, Program]):
 
 
 def callees(program: Program, programs: Mapping[str, Program]) -> list[Program]:
-    calls = [node for node in graph_of(program).reachable() if node.kind == "program"]
+    calls = [node for node in Graph(program).reachable() if node.kind == "program"]
     for node in calls:
         if node.program not in programs:
             raise error_at(program, node, f"There is no program {node.program!r} to call.")
@@ -121,7 +121,7 @@ def _with_missing_callees(
         try:
             callees(program, by_name)
         except ProgramError as error:
-            called = [node.program for node in graph_of(program).reachable()]
+            called = [node.program for node in Graph(program).reachable()]
             broken[program.name] = next((errors[name] for name in called if name in errors), error)
     return broken
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from statistics import fmean
 
@@ -92,7 +91,7 @@ class _Trials:
 
     async def _score(self, objective: str, outcome: ProgramOutcome) -> float:
         if self._metric is not None:
-            score = await call_and_await(partial(self._metric, objective), outcome)
+            score = await call_and_await(self._metric, objective, outcome)
             if not isinstance(score, Real) or not 0 <= float(score) <= 1:
                 raise ValueError(f"A metric must return a number from 0 to 1, not {score!r}.")
             return float(score)

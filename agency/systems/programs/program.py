@@ -10,7 +10,6 @@ from typing import Self
 
 from agency._util.text import fix_surrogates, one_line, printable
 from agency.systems.programs._cypher import Declaration, Edge, ProgramError, read_graph
-from agency.systems.programs._graph import Graph
 
 MAX_CHARS = 256_000
 MAX_NODES = 1000
@@ -102,10 +101,8 @@ class Program:
         decisions = {node.id for node in self.nodes if node.kind == "decision"}
         lines = ["flowchart TD"]
         for node in self.nodes:
-            label = node.prompt if node.kind == "decision" else node.purpose
-            if (called := node.tool or node.program) and called != label:
-                label = f"{called}: {label}"
-            lines.append("    " + ids[node.id] + _SHAPES.get(node.kind, '(["{}"])').format(_escaped(label)))
+            shape = _SHAPES.get(node.kind, '(["{}"])')
+            lines.append(f"    {ids[node.id]}{shape.format(_escaped(label_of(node)))}")
         for edge in self.edges:
             is_answer = edge.source in decisions
             arrow = f'-->|"{_escaped(edge.label)}"|' if is_answer else "-->"
@@ -137,13 +134,46 @@ class Program:
         except ProgramError as error:
             raise ProgramError(error.cause, where, error.line) from None
         notes = [(d.line, note) for d in declared for note in _ignored(d)]
-        reached = {node.id for node in graph_of(program).reachable()}
+        reached = {node.id for node in Graph(program).reachable()}
         notes += [(n.line, f"({n.id}) cannot be reached.") for n in program.nodes if n.id not in reached]
         return replace(program, warnings=tuple(f"{where}, line {n}: {note}" for n, note in sorted(notes)))
 
 
-def graph_of(program: Program) -> Graph[Node]:
-    return Graph(program.nodes, program.edges)
+class Graph:
+    """A program's nodes and edges, indexed.
+
+    Attributes:
+        nodes: Each node, by its id.
+        exits: The edges that leave each node, by its id.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.nodes = {node.id: node for node in program.nodes}
+        self.exits: dict[str, list[Edge]] = {node.id: [] for node in program.nodes}
+        for edge in program.edges:
+            self.exits[edge.source].append(edge)
+
+    def after(self, node: Node, label: str | None = None) -> Node:
+        """Follow a decision's answer, or another node's only edge."""
+        return next(self.nodes[edge.target] for edge in self.exits[node.id] if label in (None, edge.label))
+
+    def reachable(self) -> list[Node]:
+        """Return Start, then each node that a run can come to."""
+        found = [node for node in self.nodes.values() if node.kind == "start"]
+        seen = {node.id for node in found}
+        for node in found:
+            for edge in self.exits[node.id]:
+                if edge.target not in seen:
+                    seen.add(edge.target)
+                    found.append(self.nodes[edge.target])
+        return found
+
+
+def label_of(node: Node) -> str:
+    """Return a node's text in a drawing."""
+    text = node.prompt if node.kind == "decision" else node.purpose
+    called = node.tool or node.program
+    return f"{called}: {text}" if called and called != text else text
 
 
 def error_at(program: Program, node: Node, cause: str) -> ProgramError:
@@ -151,7 +181,7 @@ def error_at(program: Program, node: Node, cause: str) -> ProgramError:
 
 
 def _check_graph(program: Program) -> None:
-    graph = graph_of(program)
+    graph = Graph(program)
     for kind in ("start", "end"):
         found = [node for node in program.nodes if node.kind == kind]
         if len(found) != 1:

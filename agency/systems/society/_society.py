@@ -180,13 +180,7 @@ class Society(System):
         results = job.situation(self._context_chars)["finished"]
         task = f"{job.message}\n{goal}"
         return await arguments_for(
-            job.run,
-            self.prompts.render,
-            tool,
-            unfenced(given),
-            task=task,
-            results=results,
-            owner=job.person.name,
+            job.run, tool, unfenced(given), task=task, results=results, owner=job.person.name
         )
 
     async def _talk(self, job: Job, to: str, message: str) -> str:
