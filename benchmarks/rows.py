@@ -42,8 +42,8 @@ def main():
         before, large, after = (measure(rows, port) for rows in (SMALL, LARGE, SMALL))
     seconds, cpu, memory = (large[n] / mean([before[n], after[n]]) for n in range(3))
     print(f"{LARGE:,} rows against {SMALL:,}:")
-    print(f"{seconds:.1f}x the time (target: at most 11), and {cpu:.1f}x the CPU time")
-    print(f"{memory:.2f}x the peak memory (target: at most 1.5)")
+    print(f"{seconds:.1f}x the time, and {cpu:.1f}x the CPU time")
+    print(f"{memory:.2f}x the peak memory")
     print(f"For scale: {before[0]:.0f} s, {large[0]:.0f} s and {after[0]:.0f} s, and {large[2] >> 10} MB.")
 
 

@@ -41,7 +41,7 @@ async def main(folder):
         expected = bare(query)
         ratios.append((middle - start) / (time.perf_counter() - middle))
         assert [int(record.id) for record in found] == expected.tolist()
-    print(f"A search takes {median(ratios[1:]):.2f}x bare numpy (target: at most 2).")
+    print(f"A search takes {median(ratios[1:]):.2f}x bare numpy.")
     print(f"The first, which reads the file, takes {ratios[0]:.0f}x.")
 
 
