@@ -46,6 +46,11 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         await cancel_and_wait(task)
 
 
+# The resources of owners that were collected. Dropping one makes asyncio close it in a task, which a loop
+# that is ending would destroy half done. So they wait here until a loop ends, or opens another resource.
+_abandoned: list[object] = []
+
+
 class PerLoop(Generic[T]):
     """A resource, such as a connection pool, of which each event loop needs its own.
 
@@ -55,8 +60,7 @@ class PerLoop(Generic[T]):
 
     def __init__(self) -> None:
         self._open: dict[asyncio.AbstractEventLoop, _Opened[T]] = {}
-        # Keeps the resources out of their owner's garbage cycle, where they would warn before closing.
-        weakref.finalize(self, self._open.clear).atexit = False
+        weakref.finalize(self, _abandoned.append, self._open).atexit = False
 
     async def get(self, create: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         """Return this loop's resource. Entering what `create` returns must not suspend."""
@@ -93,6 +97,7 @@ class PerLoop(Generic[T]):
     async def _opened(self, create: Callable[[], AbstractAsyncContextManager[T]]) -> "_Opened[T]":
         loop = asyncio.get_running_loop()
         if loop not in self._open:
+            _abandoned.clear()
             for ended in [other for other in list(self._open) if other.is_closed()]:
                 self._open.pop(ended, None)
             holder = _hold(create())

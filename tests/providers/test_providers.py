@@ -280,14 +280,16 @@ async def test_one_connection_is_reused_until_it_is_closed(server, name, heard):
 
 
 async def test_a_provider_that_is_dropped_is_freed_with_its_connection(server, name):
-    server.add("ok")
+    server.add("ok", "ok")
     client = provider(name, server.url)
     await client.complete(ask())
     reference = weakref.ref(client)
     del client
     gc.collect()
     assert reference() is None
-    await until(lambda: server.connections == 0)
+    async with provider(name, server.url) as another:
+        await another.complete(ask())
+    await until(lambda: server.connections == 0, seconds=10)  # An idle one would last 15 s.
 
 
 def test_one_provider_serves_many_loops_and_threads(server, name):
