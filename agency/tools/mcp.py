@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -53,9 +54,11 @@ async def mcp_tools(
             if target.startswith(("http://", "https://")):
                 transport = await _http_transport(stack, target, timeout)
             else:
-                transport = mcp.StdioServerParameters(
+                program = mcp.StdioServerParameters(
                     command=target, args=list(map(str, arguments)), env=env and dict(env)
                 )
+                # The SDK's default is `sys.stderr`, which may be no real file, as under pytest.
+                transport = mcp.stdio_client(program, errlog=sys.__stderr__)
             client = mcp.Client(
                 transport,
                 read_timeout_seconds=_START_TIMEOUT,

@@ -10,8 +10,6 @@ import sys
 from datetime import date
 from pathlib import Path
 
-# The SDK keeps the stderr that it finds on import, and cannot start a server on that of capsys.
-import mcp  # noqa: F401
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
