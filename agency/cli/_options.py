@@ -71,12 +71,8 @@ def add_system_arguments(
     add_agent_arguments(parser)
 
 
-def add_database_argument(parser: argparse.ArgumentParser, name: str) -> None:
-    parser.add_argument("--db", metavar="FILE", help=f"what is kept (default: {default_database(name)})")
-
-
 def add_store_arguments(parser: argparse.ArgumentParser, name: str) -> None:
-    add_database_argument(parser, name)
+    parser.add_argument("--db", metavar="FILE", help=f"what is kept (default: {default_database(name)})")
     add_embedder_argument(parser)
 
 

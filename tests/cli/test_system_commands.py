@@ -104,11 +104,12 @@ def test_without_bubblewrap_code_runs_in_the_sandbox_and_never_on_the_machine(se
     assert "subset of Python" in json.dumps(server.requests[0].body)
 
 
-def test_a_society_remembers_between_commands(server, tmp_path):
-    server.add(*[filled(steps=[]), YES, "Noted."] * 3)
-    for words in (["I like tea."], ["What do I like?"], ["--db", "other.db", "And now?"]):
-        assert agency(server, "society", *words, cwd=tmp_path).returncode == 0
-    assert ["I like tea" in str(server.requests[n].body) for n in (3, 6)] == [True, False]
+def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_path):
+    server.add(*[filled(steps=[]), YES, "Noted."] * 4)
+    for flags in (["--db", "people.db"], []):
+        for message in ("I like tea.", "What do I like?"):
+            assert agency(server, "society", *flags, message, cwd=tmp_path).returncode == 0
+    assert ["I like tea" in str(server.requests[n].body) for n in (3, 9)] == [True, False]
 
 
 def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):

@@ -220,7 +220,7 @@ def test_society_writes_in_its_workspace(manual):
     run = manual.run_command(SOCIETY, plan, APPROVED, write, APPROVED, APPROVED, "It is written.")
     assert run.out == "It is written.\n"
     assert Path("logo/brief.md").read_text() == "A blue fox."
-    assert Path(".agency/society.db").exists()
+    assert not Path(".agency").exists()
 
 
 def test_micro_offers_the_agents_that_read_the_web(manual):
