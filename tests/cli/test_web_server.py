@@ -17,6 +17,8 @@ from support.pdfs import pdf
 from support.systems import filled
 from support.web import Web
 
+pytestmark = pytest.mark.slow
+
 A, B = "a" * 16, "b" * 16
 YES = filled(opinion="Fine.", approved=True)
 MET = filled(lacking="Nothing", met=True, tasks=[], deliverable=[1, 2])
@@ -124,7 +126,7 @@ async def test_the_model_learns_of_a_tool_that_was_running_when_the_server_was_k
     assert [message["content"] for message in server.requests[-1].body["messages"][1:]] == [
         "Question: Pay.",
         "Action: bash\nsleep 60",
-        "Observation: Error: Interrupted; it may have taken effect.\n\nQuestion: Did you?",
+        "Observation: Error: interrupted; may have taken effect\n\nQuestion: Did you?",
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from agency import Message, TurnRecord
 from agency._turn.progress import unanswered
+from agency._turn.state import INTERRUPTED
 from agency._util.text import fix_surrogates, format_usd, shorten
 from agency.cli._web.board import Board
 from agency.tools.tool import error_result
@@ -132,9 +133,7 @@ class Conversation:
         if partial:  # It goes before any message that the user sent while it was being written.
             place = len(messages) if self.reply_at is None else self.reply_at
             messages.insert(place, Message("assistant", partial))
-        messages += [
-            error_result(call, "Interrupted; it may have taken effect.") for call in unanswered(messages)
-        ]
+        messages += [error_result(call, INTERRUPTED) for call in unanswered(messages)]
         self.history = [message.to_dict() for message in messages]
 
 
