@@ -2,15 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs check bench eval soak
+.PHONY: demo test test-integration lint docs check bench eval soak
 
 demo: $(VENV)/.local
 	$(BIN)/python examples/poet_critic.py $(ARGS)
 
-# The tests reach nothing but loopback, so their models are fetched first. Without them, some skip.
+# Many tests wait more than they compute, so there are more workers than two cores need.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q agency
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not integration and not slow" $(ARGS)
+
+# The tests reach nothing but loopback, so their models are fetched first. Without them, some skip.
+test-integration: $(VENV)/.dev
 	-$(BIN)/python tests/support/models.py
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "integration or slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,7 +25,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
 
-check: lint docs test
+check: lint docs test test-integration
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/vectors.py

@@ -17,6 +17,8 @@ from agency.testing import FakeServer, ScriptedClient
 
 from support.helpers import ROOT, ask, forever, run_code, run_python, spawned, until
 
+pytestmark = pytest.mark.slow
+
 WRITER = """
     import asyncio, itertools, sys
     from agency import Agent, Budget, DiskCache, Message, Quota, RateLimiting, Reply, Request

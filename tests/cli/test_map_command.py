@@ -272,6 +272,7 @@ async def test_batches_that_a_killed_run_left_are_collected_or_cancelled(server,
     assert not list(folder.glob(".*batches*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "rows"), [("openai:gpt-6-luna", 50_000), ("anthropic:claude-haiku-5-5", 5_000)]
 )

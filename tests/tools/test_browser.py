@@ -22,6 +22,8 @@ from support.helpers import free_port, run_code, spawned, until, use
 from support.servers import find_server
 from support.site import site
 
+pytestmark = pytest.mark.integration
+
 NAMES = ("site.test", "other.test", "xn--bcher-kva.test", "localhost", "127.0.0.1")
 
 # The start of a program that has the same resolver. Its arguments are a URL and a temporary folder.

@@ -304,6 +304,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "call"),
     [("openai-chat", "upload"), ("openai-chat", "delete")]

@@ -147,6 +147,7 @@ WORKER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "store", ["file", pytest.param("redis", marks=pytest.mark.integration)], indirect=True
 )
