@@ -13,6 +13,9 @@ for variable in list(os.environ):
         del os.environ[variable]
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_ENDPOINT="http://127.0.0.1:9", HF_TOKEN_PATH=os.devnull)
 os.environ["TEMPORAL_CONFIG_FILE"] = os.devnull
+# No test needs a public certificate authority, and each new provider would load them all.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402

@@ -10,6 +10,8 @@ from support.helpers import ROOT, calling, run_python
 from support.servers import need_bubblewrap
 from support.systems import filled
 
+pytestmark = pytest.mark.slow
+
 JOBS = ROOT / "examples/jobs"
 YES = filled(opinion="Fine.", approved=True)
 

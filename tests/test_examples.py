@@ -10,6 +10,7 @@ from support.helpers import ROOT, calling, run_python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_each_role_has_its_own_model_and_temperature_and_hears_the_other(tmp_path):
     with FakeServer("poem one", "advice one", "poem two", "advice two") as server:
         flags = "--model openai:big --critic-model openai:small --poet-temperature 1.2 --critic-temperature 0"
@@ -39,6 +40,7 @@ def test_a_warning_starts_a_line_of_its_own_and_stays_out_of_standard_output(cap
     assert capsys.readouterr() == ("with its", "\nwarning: The reply was cut.\nAnother.\n")
 
 
+@pytest.mark.slow
 def test_the_hardened_example_pays_once(tmp_path):
     with FakeServer(*"abc") as server:
         env = {"OPENAI_BASE_URL": server.url, "AGENCY_MODEL": "openai:m"}
@@ -63,6 +65,7 @@ def test_the_demo_finishes_every_reply_and_ends_with_the_record(model_folder, tm
     assert result.stdout.splitlines()[-1].startswith("total")
 
 
+@pytest.mark.slow
 def test_the_poet_stops_once_the_score_reaches_the_threshold(tmp_path):
     with FakeServer("p", "c", '{"value": 7}', "p", "c", '{"value": 8}') as server:
         flags = ["--model", "openai:m", "--rounds", "5", "--threshold", "8"]
@@ -72,6 +75,7 @@ def test_the_poet_stops_once_the_score_reaches_the_threshold(tmp_path):
     assert (result.returncode, re.findall(r"Score: (\d+)", result.stdout)) == (0, ["7", "8"])
 
 
+@pytest.mark.slow
 def test_the_tools_example_with_a_model_that_calls_tools(tmp_path):
     with FakeServer(calling("weekday", day="1969-07-20"), '{"weekday": "Sunday"}') as server:
         result = run_python(

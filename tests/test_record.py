@@ -408,6 +408,7 @@ async def test_a_system_s_outcome_has_the_dollars_of_its_roles_and_helpers(serve
     assert [react.usd, program.usd] == (pytest.approx([3 * ONE_CALL, 2 * ONE_CALL]) if prices else [None] * 2)
 
 
+@pytest.mark.slow
 def test_the_price_library_is_loaded_only_when_a_record_is_read():
     result = run_code("""
         import sys

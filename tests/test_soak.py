@@ -161,6 +161,7 @@ async def converse(number, client, outcomes, records):
             outcomes["broken after text" if heard else "failed"] += 1
 
 
+@pytest.mark.slow
 async def test_soak(tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.ERROR)
     # aiohttp closes an idle connection after up to twice this many seconds, which the test waits for.

@@ -210,6 +210,7 @@ async def test_a_batch_store_answers_without_a_call(tmp_path):
         assert (await client.complete(ask("Café?", max_tokens=5))).message.text == "Stored."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["answers.jsonl", "answers.csv"])
 def test_the_output_of_map_counts_as_done(name, tmp_path):
     shutil.copy(Path(__file__).with_name("stored") / "0.2" / name, tmp_path)
@@ -229,6 +230,7 @@ def test_the_output_of_map_counts_as_done(name, tmp_path):
     assert result.stdout == "There is nothing to send.\n"
 
 
+@pytest.mark.slow
 def test_a_map_job_remembers_where_its_batches_are(stored_0_2, server):
     for name in ("batches.db", "batches.json"):
         (stored_0_2 / name).rename(stored_0_2 / f".out.csv.{name}")

@@ -14,6 +14,8 @@ from agency.testing import Fault
 from support.helpers import ROOT, calling, free_port, said, until
 from support.servers import running
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def service(server, tmp_path, monkeypatch):

@@ -180,6 +180,7 @@ class World:
 SEEDS = [1, 12, 30]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("how", ["pause", "steer", "cancel", "kill"])
 async def test_trouble_at_every_point(seed, how, caplog):

@@ -425,6 +425,7 @@ async def troubled_turn(plan, point, how, with_memory):
     return troubled
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), min_size=1, max_size=2), st.booleans())
 def test_a_turn_cancelled_failed_or_paused_at_every_point_stays_valid_and_reruns_nothing(plan, with_memory):

@@ -41,6 +41,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["memory", "file"], indirect=True)
 def test_a_whole_stack_with_a_call_in_flight(tmp_path, store):
     def question(received):

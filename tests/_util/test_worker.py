@@ -93,6 +93,7 @@ FORKING = """
 """
 
 
+@pytest.mark.slow
 def test_stores_work_on_both_sides_of_a_fork_and_queued_jobs_finish_before_exit(tmp_path):
     result = run_code(FORKING, tmp_path, env={"OPENBLAS_NUM_THREADS": "1"})
     assert result.stdout.splitlines() == [

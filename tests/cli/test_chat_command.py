@@ -11,6 +11,8 @@ from support.helpers import ROOT, calling, free_port, run_python, said
 from support.replies import IMAGE
 from support.terminal import terminal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def chat(server, tmp_path):

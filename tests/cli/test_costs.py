@@ -6,6 +6,8 @@ from agency.testing import Fault
 from support.helpers import run_python, said
 from support.systems import action, chain, filled
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = {
     "chat": ["Hello"],
     "react": ["Final Answer: Hello"],

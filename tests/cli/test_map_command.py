@@ -95,6 +95,7 @@ async def test_each_row_has_its_value_or_error_and_a_second_run_does_only_what_f
     assert list(map(question, server.requests)) == ["a", "b", "c", "b"]
 
 
+@pytest.mark.slow
 @on_both_outputs
 async def test_an_output_that_was_cut_at_any_byte_is_completed(server, out, folder):
     write_input('é\n"x",', "日本\n\nb")
@@ -152,6 +153,7 @@ async def test_batches_whose_results_could_not_be_fetched_are_kept(server):
     assert server.batches == [3]
 
 
+@pytest.mark.slow
 async def test_a_very_long_answer_in_a_csv_is_read_back(server, folder):
     (folder / "in.jsonl").write_text(json.dumps({"text": "word " * 40_000}))
     for _ in range(2):
@@ -237,6 +239,7 @@ async def test_a_dry_run_shows_the_first_request_and_the_bill_and_writes_nothing
     )
 
 
+@pytest.mark.slow
 def test_a_spent_budget_stops_the_run_and_keeps_what_was_paid_for(server):
     write_input(*map(str, range(200)))
     result = run_python("-m", "agency", *words(server, "--budget", "0.0001", "--max-tokens", "10"))
@@ -245,6 +248,7 @@ def test_a_spent_budget_stops_the_run_and_keeps_what_was_paid_for(server):
     assert sum(row["usd"] for row in output()) <= 0.0001
 
 
+@pytest.mark.slow
 async def test_a_limit_per_minute_holds_rows_back_and_a_second_run_at_once_is_refused(server):
     with started(words(server, "--requests-per-minute", "2")):
         await until(lambda: len(server.requests) == 2 and len(output()) == 2)
@@ -255,6 +259,7 @@ async def test_a_limit_per_minute_holds_rows_back_and_a_second_run_at_once_is_re
     assert (values(), len(server.requests)) == ([(1, "a"), (2, "b"), (3, "c")], 3)
 
 
+@pytest.mark.slow
 async def test_batches_that_a_killed_run_left_are_collected_or_cancelled(server, folder, capsys):
     server.add(echo, forever)
     with started(words(server, "--batch")):

@@ -5,6 +5,8 @@ from agency.testing import FakeServer, ScriptedClient
 
 from support.helpers import calling, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def run(server, folder, *words):
     flags = ["--model", "openai:m", "--base-url", server.url, "--tools", "files", "--memory", "3000"]

@@ -56,6 +56,7 @@ def using(command, tool, arguments, cwd):
 COMMANDS = ["react", "tasks", "program", "society", "micro"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_real_python_works_on_the_workspaces_files_without_asking(command, server, tmp_path):
     need_bubblewrap()
@@ -68,6 +69,7 @@ def test_real_python_works_on_the_workspaces_files_without_asking(command, serve
     assert (tmp_path / "job/out.txt").read_text() == "Hello There"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_mcp_servers_tools_are_offered(command, server, tmp_path):
     words, replies = using(command, "math_add", {"a": 40, "b": 2}, tmp_path)
@@ -76,6 +78,7 @@ def test_an_mcp_servers_tools_are_offered(command, server, tmp_path):
     assert (ran.returncode, "result: 42\n" in ran.stderr) == (0, True), ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["tasks", "society"])
 def test_naming_a_workspace_is_enough_to_write_a_file(command, server, tmp_path):
     words, replies = using(
@@ -87,6 +90,7 @@ def test_naming_a_workspace_is_enough_to_write_a_file(command, server, tmp_path)
     assert "\\n" not in ran.stderr
 
 
+@pytest.mark.slow
 def test_code_sees_no_folder_that_was_not_asked_for(server, tmp_path):
     (tmp_path / "workspace").mkdir()
     (tmp_path / "workspace/in.txt").write_text("private")
@@ -95,6 +99,7 @@ def test_code_sees_no_folder_that_was_not_asked_for(server, tmp_path):
     assert ("react error: " in ran.stderr, "private" in ran.stderr) == (True, False)
 
 
+@pytest.mark.slow
 def test_without_bubblewrap_code_runs_in_the_sandbox_and_never_on_the_machine(server, tmp_path):
     (tmp_path / "outside.txt").write_text("private")
     code = f"open('out.txt', 'w').write('x')\nopen({str(tmp_path / 'outside.txt')!r}).read()"
@@ -104,6 +109,7 @@ def test_without_bubblewrap_code_runs_in_the_sandbox_and_never_on_the_machine(se
     assert "subset of Python" in json.dumps(server.requests[0].body)
 
 
+@pytest.mark.slow
 def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_path):
     server.add(*[filled(steps=[]), YES, "Noted."] * 4)
     for flags in (["--db", "people.db"], []):
@@ -112,6 +118,7 @@ def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_p
     assert ["I like tea" in str(server.requests[n].body) for n in (3, 9)] == [True, False]
 
 
+@pytest.mark.slow
 def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
     server.add("x" * 9000, filled(lacking="", met=True, tasks=[], deliverable=[1]))
     ran = agency(server, "tasks", "Go.", "--context-chars", "1000", cwd=tmp_path)
@@ -147,6 +154,7 @@ def test_an_unknown_flag_is_not_taken_for_a_word(line, capsys):
     assert "unrecognized arguments" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_another_entry_runs_beside_a_malformed_main_which_check_reports(server, tmp_path):
     (tmp_path / "p").mkdir()
     (tmp_path / "p/main.cypher").write_text("CREATE (")
@@ -157,6 +165,7 @@ def test_another_entry_runs_beside_a_malformed_main_which_check_reports(server, 
     assert (checked.returncode, checked.stderr.startswith("error: p/main.cypher, line 1")) == (1, True)
 
 
+@pytest.mark.slow
 def test_optimize_saves_examples_that_run_then_shows(server, tmp_path):
     (tmp_path / "main.cypher").write_text(chain(action("Speak")))
     (tmp_path / "learn.txt").write_bytes(b"\xef\xbb\xbfGreet me\r\n\r\n")
@@ -179,6 +188,7 @@ def test_optimize_saves_examples_that_run_then_shows(server, tmp_path):
     assert "Ahoy!" in str(server.requests[-1].body)
 
 
+@pytest.mark.slow
 def test_memory_lists_and_searches_what_runs_stored(server, tmp_path):
     def memory(*words, **options):
         return run_python("-m", "agency", "program", "memory", *words, cwd=tmp_path, **options)

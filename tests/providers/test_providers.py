@@ -316,6 +316,7 @@ async def test_more_calls_than_connections_wait_outside_their_time_limit(server,
     assert {reply.message.text for reply in replies} == {"ok"}
 
 
+@pytest.mark.slow
 def test_a_program_that_closes_nothing_exits_without_warnings(tmp_path):
     program = """
         import asyncio, gc, sys

@@ -435,6 +435,7 @@ def command(*arguments, cwd):
     return run_python("-m", "agency", "micro", *arguments, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_a_second_process_reuses_an_agent_with_no_creation_call_and_the_command_manages_them(tmp_path):
     team, _ = micro(
         [delegate("rhyme"), answer("Done.")], {"path": tmp_path / "mine.db"}, rhyme_2=[answer("5")]
@@ -461,6 +462,7 @@ def test_a_second_process_reuses_an_agent_with_no_creation_call_and_the_command_
     assert command("show", "wiki", cwd=tmp_path).stderr.startswith("error: There is no agent 'wiki'.")
 
 
+@pytest.mark.slow
 def test_the_command_honours_the_originals_azure_names(tmp_path):
     def said(text):
         return 200, {

@@ -225,6 +225,7 @@ def test_a_folder_is_walked_and_one_file_brings_what_it_calls(tmp_path):
         Programs.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_checks_and_shows(tmp_path):
     folder = ROOT / "examples" / "programs"
     checked = run_python("-m", "agency", "program", "check", str(folder))

@@ -249,6 +249,7 @@ def command(server, *arguments):
     return ["react", "--model", "openai:m", "--base-url", server.url, *arguments]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "typed", "runs"),
     [([], "", False), ([], "n\n", False), ([], "y\n", True), (["--yes"], "", True)],
@@ -262,6 +263,7 @@ def test_the_command_asks_before_a_host_command(server, tmp_path, flags, typed, 
     assert ("touch ran #\\x1b[2K\\u202e" in result.stderr) == (not flags)
 
 
+@pytest.mark.slow
 def test_the_command_exits_with_3_when_it_is_not_done(server, tmp_path):
     server.add("Action: sandbox\n6 * 7", "It is 42.")
     result = run_python("-m", "agency", *command(server, "--max-steps", "1"), stdin="q", cwd=tmp_path)
@@ -269,6 +271,7 @@ def test_the_command_exits_with_3_when_it_is_not_done(server, tmp_path):
     assert "react result: 42\nreact stop: step_limit\n" in result.stderr
 
 
+@pytest.mark.slow
 def test_in_a_terminal_model_text_stays_text_and_follow_ups_are_taken(server, tmp_path):
     hostile = "[bold red]x[/] [/oops] :smile: \x1b]0;owned\x07\x9b2J"
     server.add(

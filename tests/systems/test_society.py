@@ -422,6 +422,7 @@ def command(server, *more):
     return ["society", "--model", "openai:m", "--base-url", server.url, *more]
 
 
+@pytest.mark.slow
 def test_the_command_keeps_the_conversation_going_after_an_interrupt(server, tmp_path):
 
     server.add(*plan("invite"), *invite("Ann"), YES, "Ann is here.", Fault.stall(), *plan(), "Still here.")
@@ -441,6 +442,7 @@ def test_the_command_keeps_the_conversation_going_after_an_interrupt(server, tmp
     assert "- Ann, who has no tools" in str(server.requests[-1].body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "made"), [([], False), (["--yes"], True)])
 def test_the_command_asks_before_it_uses_the_real_machine(server, tmp_path, flags, made):
     server.add(*plan("use"), *use("python", "open('x', 'w').close()"), *([YES] if made else plan()), "Done.")
@@ -448,6 +450,7 @@ def test_the_command_asks_before_it_uses_the_real_machine(server, tmp_path, flag
     assert (result.stdout, (tmp_path / "x").exists()) == ("Done.\n", made)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_the_question_stops_the_run(server, tmp_path):
     server.add(*plan("use"), *use("python", "1"))
     with terminal(*command(server, "--real-machine", "Go."), cwd=tmp_path) as session:

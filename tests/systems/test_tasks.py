@@ -233,6 +233,7 @@ WORKER = """
 """
 
 
+@pytest.mark.slow
 async def test_a_joiner_takes_other_tasks_and_then_those_of_a_worker_killed_with_signal_9(tmp_path):
     with spawned(WORKER, ROOT / "tests", tmp_path / "t.db") as worker:
         assert worker.stdout.readline() == "working\n"
@@ -250,6 +251,7 @@ async def test_a_joiner_takes_other_tasks_and_then_those_of_a_worker_killed_with
     ]
 
 
+@pytest.mark.slow
 async def test_a_killed_run_resumes_without_redoing_a_task(tmp_path):
     with spawned(WORKER, ROOT / "tests", tmp_path / "t.db") as worker:
         assert worker.stdout.readline() == "working\n"
@@ -302,6 +304,7 @@ def test_the_model_comes_from_flags_and_then_the_environment(flags, env, model, 
     assert _tasks.chosen_model(parser.parse_args(flags.split())) == model
 
 
+@pytest.mark.slow
 def test_the_command_reads_the_originals_env_file_and_exports(tmp_path):
     with FakeServer("Soup \x1b[2J", MET, "Eat soup.") as server:
         (tmp_path / ".env").write_text(

@@ -38,6 +38,7 @@ async def test_output_the_last_expression_and_errors(python):
     assert "SyntaxError" in (await use(python, code="def (")).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "signs"),
     [
@@ -143,6 +144,7 @@ def test_python_outlives_a_loop_but_not_its_tool():
     assert is_gone(int(pid))
 
 
+@pytest.mark.slow
 async def test_bash(tmp_path):
     bash = Bash(cwd=tmp_path, **LIMITS)
     assert (await use(bash, command="pwd; echo é >&2; cat; yes | head -1")).text == f"{tmp_path}\né\ny"

@@ -325,6 +325,7 @@ async def test_a_malformed_call_stops_the_interpreter(line):
         await Python(functions=[nothing]).execute(code)
 
 
+@pytest.mark.slow
 async def test_calls_renew_neither_the_output_limit_nor_the_time_and_their_own_time_is_free():
     async def wait(seconds: float):
         await asyncio.sleep(seconds)

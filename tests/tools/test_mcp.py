@@ -78,6 +78,7 @@ def names(tools):
 # The SDK's own server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_a_real_server_from_its_first_call_to_its_death(transport):
     with ExitStack() as stack:

@@ -202,6 +202,7 @@ def test_which_addresses_are_public():
     assert all(map(is_public, ["93.184.216.34", "2606:2800::1", "::ffff:93.184.216.34"]))
 
 
+@pytest.mark.slow
 async def test_an_agent_uses_the_tools_of_a_real_mcp_server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     async with mcp_tools(*MCP_SERVER, env={"GIVEN": "yes"}, prefix="t_") as tools:
@@ -220,6 +221,7 @@ async def test_an_agent_uses_the_tools_of_a_real_mcp_server(monkeypatch):
     await until(lambda: not psutil.pid_exists(int(pid)))
 
 
+@pytest.mark.slow
 async def test_mcp_failures_are_plain_errors():
     for command in (["no-such-program"], [sys.executable, "-c", "pass"]):
         with pytest.raises(AgencyError, match="Could not use the MCP server"):

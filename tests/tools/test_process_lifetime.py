@@ -88,6 +88,7 @@ def forked(before, child, after=""):
     return result.stdout.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("child", "printed"),
     [
@@ -102,6 +103,7 @@ def test_a_forked_child_leaves_its_parents_interpreter_alone(child, printed):
     assert forked(before, child, "print(asyncio.run(python.execute('x')))") == [*printed, "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "slow", "quick"),
     [
@@ -127,6 +129,7 @@ def test_a_fork_during_a_call(kind, slow, quick, tmp_path):
     assert forked(before, child, "os.mkdir('go'); call.join()") == ["child", "parent"]
 
 
+@pytest.mark.slow
 def test_a_sandbox_works_after_a_fork_or_says_why_not():
     use_it = """
         try:
@@ -141,6 +144,7 @@ def test_a_sandbox_works_after_a_fork_or_says_why_not():
     ]
 
 
+@pytest.mark.slow
 def test_a_workspace_survives_a_fork_while_it_is_in_use():
     before = """
         from agency.systems.programs._workspace import Workspace

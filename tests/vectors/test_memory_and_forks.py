@@ -47,6 +47,7 @@ def test_a_system_whose_path_is_memory_leaves_no_file(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_chroma_refuses_in_a_forked_child_what_the_parent_opened(tmp_path):
     program = """
     from agency.vectors import ChromaStore, Record

@@ -106,6 +106,7 @@ def random_request(rng):
     return ask(rng.choice("ABCD"), max_tokens=rng.choice([None, 50, 2000]), sink=rng.choice([None, Heard()]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 async def test_under_any_faults_fallbacks_and_cancellations_a_budget_has_all_that_is_billed(
     seed, tmp_path, caplog

@@ -110,6 +110,7 @@ SPENDER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "store", ["file", pytest.param("redis", marks=pytest.mark.integration)], indirect=True
 )

@@ -256,6 +256,7 @@ async def test_a_long_queue_at_a_healthy_cache_is_no_outage_but_one_stuck_read_i
     assert stuck.result() == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [DiskCache, Recordings])
 def test_a_burst_of_replies_is_stored_whole_though_nothing_is_closed(kind, tmp_path, caplog):
     async def burst(script, **options):
