@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+TURNS ?= 10000
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-integration lint docs check bench eval soak
@@ -39,7 +40,7 @@ eval: $(VENV)/.dev
 	$(BIN)/python evals/run.py '$(MODEL)' $(ARGS)
 
 soak: $(VENV)/.dev
-	SOAK_TURNS=10000 $(BIN)/python -m pytest -s tests/test_soak.py
+	SOAK_TURNS=$(TURNS) $(BIN)/python -m pytest -s --timeout 0 tests/test_soak.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
