@@ -5,6 +5,9 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 extra_css: [wide.css]
+validation:
+  omitted_files: warn
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:
