@@ -105,10 +105,13 @@ async def test_the_page_catches_up_after_a_dropped_connection(web, server):
 
 
 async def test_a_message_whose_answer_is_lost_is_not_sent_again_after_a_reload(web, server):
+    dropped = asyncio.Event()
+
     async def deliver_and_drop(route):
         await route.fetch()
         await context.route("**/api/state*", lambda poll: poll.abort())
         await route.abort()
+        dropped.set()
 
     server.add("Final Answer: Paid.")
     await web.start().ready()
@@ -119,7 +122,7 @@ async def test_a_message_whose_answer_is_lost_is_not_sent_again_after_a_reload(w
         await page.reload()
         await context.route("**/messages", deliver_and_drop)
         await button(page, "Send").click()
-        await until(lambda: server.requests)
+        await until(lambda: dropped.is_set() and server.requests)
         await page.reload()
         await context.unroute_all(behavior="wait")
         await expect(page.locator(".agent")).to_have_text("Paid.")
