@@ -109,7 +109,6 @@ async def test_a_message_whose_answer_is_lost_is_not_sent_again_after_a_reload(w
 
     async def deliver_and_drop(route):
         await route.fetch()
-        await context.route("**/api/state*", lambda poll: poll.abort())
         await route.abort()
         dropped.set()
 
@@ -120,6 +119,9 @@ async def test_a_message_whose_answer_is_lost_is_not_sent_again_after_a_reload(w
         await page.get_by_label("ReAct").check()
         await page.get_by_label("Message").fill("Pay.")
         await page.reload()
+        # A poll that got through would tell the page of the message before the reload.
+        await context.route("**/api/state*", lambda poll: poll.abort())
+        await expect(page.locator("#offline")).to_be_visible()
         await context.route("**/messages", deliver_and_drop)
         await button(page, "Send").click()
         await until(lambda: dropped.is_set() and server.requests)
