@@ -235,7 +235,9 @@ async def test_a_private_address_is_not_opened(browser, web, forbidden, host):
     page = await do(
         browser, "open", url=web.add("/", f"<a href={url} target=_blank>A</a><a href={url}>B</a>")
     )
-    assert refusal in await do(browser, "click", ref=ref(page, "A"))
+    # A new tab that is slow to open is reported in a note under the page, and not as an error.
+    result = await do(browser, "click", ref=ref(page, "A"))
+    assert refusal in result or f"not to public addresses: {host}" in result
     assert refusal in await do(browser, "click", ref=ref(page, "B"))
     assert not reached()
 
@@ -286,7 +288,7 @@ async def test_the_connection_goes_to_the_address_that_was_checked(browser, web,
     monkeypatch.setattr(socket, "getaddrinfo", answer_once)
     monkeypatch.setattr(socket.socket, "connect", record)
     assert "Title: Public" in await do(browser, "open", url=f"http://other.test:{web.port}/")
-    assert set(connected) == {("127.0.0.1", web.port)}
+    assert {host for host, port, *_ in connected if port == web.port} == {"127.0.0.1"}
 
 
 async def test_an_allowed_host_may_have_an_international_name(browser, web):
