@@ -277,14 +277,8 @@ class Agent:
             conversation=conversation,
             **options,
         )
-        if conversation == self._config.conversation:
-            forked._config = replace(
-                forked._config, branch=self._config.branch, ancestors=self._config.ancestors
-            )
-        elif messages is None:
-            forked._config = replace(forked._config, ancestors=self._lineage())
-        if messages is None or conversation == self._config.conversation:
-            forked._config = replace(forked._config, _views=dict(self._config._views))  # noqa: SLF001
+        inherited = self._inherited(conversation, copies_messages=messages is None)
+        forked._config = replace(forked._config, **inherited)
         if messages is None and self._state.keeps_transcript:
             forked._state.set_transcript(self._state.transcript())
         if messages is None:
@@ -344,6 +338,18 @@ class Agent:
             transcript = Transcript(transcript.messages, transcript.messages)
         self._state.set_transcript(transcript)
         self._config = replace(self._config, conversation=conversation, branch=new_id(), ancestors=ancestors)
+
+    def _inherited(self, conversation: str | None, *, copies_messages: bool) -> dict[str, Any]:
+        """Return the fields of a fork's config that say where it comes from."""
+        own = vars(self._config)
+        fields: dict[str, Any] = {"_user": own["_user"], "_copied_from": own["_copied_from"]}
+        if conversation == own["conversation"]:
+            fields |= {"branch": own["branch"], "ancestors": own["ancestors"], "_views": dict(own["_views"])}
+        elif copies_messages:
+            fields |= {"ancestors": self._lineage(), "_views": dict(own["_views"])}
+            if conversation is None:
+                fields["_copied_from"] = own["_copied_from"] or own["conversation"]
+        return fields
 
     def _lineage(self) -> Ancestors:
         """Return the ancestors of a fork or a saved copy that is made now: this agent's, and this agent."""

@@ -14,7 +14,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Unpack
 
 from agency._calls.backend import describe
@@ -26,7 +26,7 @@ from agency._util.frames import frame_rows, is_empty_cell, is_frame, is_of
 from agency.agent import Agent
 from agency.config import TurnOptions
 from agency.errors import ends_job
-from agency.messages import Attachment
+from agency.messages import Attachment, Message
 from agency.record import TurnRecord
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Result(Generic[T]):
         value: The answer, or None if it failed.
         error: What its turn or its `prompt` raised, or None.
         turn: What its turn did and cost. It has no calls if the turn never began.
+        messages: The fork's history as the turn left it, also if the turn failed.
     """
 
     index: int
@@ -53,6 +54,7 @@ class Result(Generic[T]):
     value: Any
     error: Exception | None
     turn: TurnRecord
+    messages: Sequence[Message] = field(default=(), repr=False)
 
 
 def _default_prompt(item: object) -> Prompt:
@@ -125,7 +127,7 @@ def each(
                 raise
             error = caught
         turn = fork.last_turn or TurnRecord(calls=(), tools=(), seconds=0.0)
-        return Result(index=index, item=item, value=value, error=error, turn=turn)
+        return Result(index=index, item=item, value=value, error=error, turn=turn, messages=fork.messages)
 
     return _Pool(answer, concurrency).run(items)
 

@@ -113,7 +113,9 @@ class Conversations:
                 raise BusyError(f"The conversation {id!r} is open elsewhere. Wait until its turn has ended.")
             fork = agent.fork(conversation=id)
             # Two users may have the same id, and must not share a memory's passages or a tool's variables.
-            fork._config = replace(fork.config, branch=header.branch, _own_messages=fork.messages)  # noqa: SLF001
+            fork._config = replace(  # noqa: SLF001
+                fork.config, branch=header.branch, _own_messages=fork.messages, _user=user, _copied_from=None
+            )
             claims.append(Holder(self._database, claim, header, fork))
 
         try:

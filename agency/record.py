@@ -102,11 +102,15 @@ class TurnRecord:
         calls: The attempts and cache hits, in the order in which they began.
         tools: The tool calls, in the order in which they began.
         seconds: How long the whole turn took.
+        id: What a `Log` finds the turn by. Ids sort by time.
+        started: When it began, in Unix seconds.
     """
 
     calls: Sequence[CallRecord]
     tools: Sequence[ToolRecord]
     seconds: float
+    id: str | None = None
+    started: float | None = None
 
     @property
     def usage(self) -> Usage:
@@ -123,7 +127,8 @@ class TurnRecord:
         """Return the record and its totals as JSON values, without the fields that are None."""
         calls, tools = [call.to_dict() for call in self.calls], [tool.to_dict() for tool in self.tools]
         totals = {"usage": self.usage.to_dict(), "usd": self.usd, "seconds": self.seconds}
-        return _without_none({"calls": calls, "tools": tools} | totals)
+        fields = {"id": self.id, "started": self.started, "calls": calls, "tools": tools}
+        return _without_none(fields | totals)
 
     def __str__(self) -> str:
         rows = [["agent", "step", "model or tool", "outcome", "in", "out", "waited", "seconds", "cost"]]

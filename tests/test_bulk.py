@@ -246,3 +246,14 @@ async def test_a_cut_or_filtered_reply_is_an_error_with_its_text(finish):
         Agent("a", client=ScriptedClient(said("The dose is 1", finish=finish))), ["Dose?"]
     )
     assert (result.value, type(result.error), result.error.text) == (None, OutputError, "The dose is 1")
+
+
+async def test_a_result_has_its_messages_also_if_it_failed():
+    def answer(request):
+        return RequestError("no") if request.messages[-1].text == "bad" else "fine"
+
+    agent = Agent("a", client=ScriptedClient(default=answer))
+    agent.system("Be brief.")
+    async with each(agent, ["good", "bad"]) as results:
+        found = {result.item: [m.text for m in result.messages] async for result in results}
+    assert found == {"good": ["Be brief.", "good", "fine"], "bad": ["Be brief.", "bad"]}

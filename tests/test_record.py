@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import time
 import weakref
 from dataclasses import replace
 
@@ -428,3 +429,16 @@ def test_the_price_library_is_loaded_only_when_a_record_is_read():
         print("genai_prices" in sys.modules, agent.last_turn.usd > 0, "genai_prices" in sys.modules)
     """)
     assert (result.stdout, result.stderr) == ("False True True\n", "")
+
+
+async def test_each_turn_has_its_own_id_and_ids_sort_by_time():
+    agent = Agent("a", client=ScriptedClient("one", "two"))
+    before = time.time()
+    agent.listen("hi")
+    await agent.respond()
+    first = agent.last_turn
+    agent.listen("again")
+    await agent.respond()
+    assert first.id < agent.last_turn.id
+    assert before <= first.started <= agent.last_turn.started <= time.time()
+    assert (first.to_dict()["id"], first.to_dict()["started"]) == (first.id, first.started)

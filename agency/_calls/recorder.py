@@ -1,8 +1,38 @@
 """Collecting the attempts and tool calls that are made inside a block of code."""
 
+import os
+from typing import NamedTuple
+
 from agency._calls.attempt import Attempt
-from agency._runtime.workflows import monotonic
+from agency._runtime.workflows import in_workflow, monotonic, unix_time
+from agency._util.text import digest
+from agency.config import Config
 from agency.record import Purpose, ToolRecord, TurnRecord
+
+
+class TurnLabel(NamedTuple):
+    """Which turn a recorder is for. Only `id` and `started` are known of a call that is in no turn."""
+
+    id: str
+    started: float
+    agent: str = ""
+    conversation: str | None = None
+    user: str = ""
+    copied_from: str | None = None
+
+
+def new_label(config: Config | None = None, messages: int = 0) -> TurnLabel:
+    """Label a turn that begins now, from a history of this many messages."""
+    started = unix_time()
+    if config is not None and in_workflow():
+        # To draw a random number would change the numbers that the workflow's own code gets in a replay.
+        unique = digest(config.branch, config.name, str(messages))
+    else:
+        unique = os.urandom(6).hex()
+    turn_id = f"{int(started * 1e6):013x}{unique:.11}"
+    if config is None:
+        return TurnLabel(turn_id, started)
+    return TurnLabel(turn_id, started, config.name, config.conversation, config._user, config._copied_from)  # noqa: SLF001
 
 
 class Recorder:
@@ -11,16 +41,23 @@ class Recorder:
     Args:
         agent: Names the attempts that no recorder inside this one has named.
         purpose: Marks every attempt.
+        label: Makes the block a turn.
         isolated: Keeps the attempts from the recorders around this one, which otherwise get them too.
     """
 
     def __init__(
-        self, *, agent: str | None = None, purpose: Purpose | None = None, isolated: bool = False
+        self,
+        *,
+        agent: str | None = None,
+        purpose: Purpose | None = None,
+        label: TurnLabel | None = None,
+        isolated: bool = False,
     ) -> None:
         self.attempts: list[Attempt] = []
         self.tools: list[tuple[float, ToolRecord]] = []  # Each with the time at which it began.
         self.agent = agent
         self.purpose = purpose
+        self.label = label
         self.isolated = isolated
         self.unclaimed_wait = 0.0  # These seconds are added to the next attempt's `waited`.
         self.outer: Recorder | None = None
@@ -62,6 +99,8 @@ class Recorder:
             calls=tuple(attempt.record() for attempt in sorted(self.attempts, key=lambda a: a.started)),
             tools=tuple(tool for _, tool in sorted(self.tools, key=lambda entry: entry[0])),
             seconds=(self.ended or monotonic()) - self.started,
+            id=None if self.label is None else self.label.id,
+            started=None if self.label is None else self.label.started,
         )
         if self.ended is not None:
             self._record = record

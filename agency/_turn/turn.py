@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from agency._calls.backend import agent_span, describe
-from agency._calls.recorder import Recorder
+from agency._calls.recorder import Recorder, new_label
 from agency._calls.scope import current_scope, in_this_scope, recorded
 from agency._calls.tracing import Tracer
 from agency._runtime.event_loops import call_and_await
@@ -51,6 +51,7 @@ class Turn:
         self.put_in_charge(config)
 
     def __enter__(self) -> Self:
+        self.recorder.label = new_label(self.first, len(self.state.messages))
         # A turn that a tool takes is no part of the call to that tool.
         self._entered = recorded(self.recorder, tracer=self.tracer, caller=None)
         self._entered.__enter__()

@@ -29,7 +29,7 @@ from agency import (
     Usage,
 )
 from agency._calls.backend import agent_span, describe
-from agency._calls.recorder import Recorder
+from agency._calls.recorder import Recorder, new_label
 from agency._calls.retries import complete_with_default_retries
 from agency._calls.scope import current_scope, recorded
 from agency._runtime.event_loops import call_and_await
@@ -249,7 +249,7 @@ class Run:
         config = self._agent.config
         stack = describe(config.client)
         tracer = stack.tracer or current_scope().tracer
-        recorder = Recorder(agent=config.name)
+        recorder = Recorder(agent=config.name, label=new_label(config))
         with recorded(recorder, tracer=tracer, caller=None), agent_span(tracer, config, stack.backend):
             self._recorders.append(recorder)
             try:
