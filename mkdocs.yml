@@ -59,6 +59,7 @@ nav:
       - production.md
       - bulk.md
       - tables.md
+      - evals.md
       - batches.md
       - durable.md
       - commands.md
@@ -100,6 +101,7 @@ nav:
       - api/vectors.md
       - api/tools.md
       - api/tables.md
+      - api/evals.md
       - api/serving.md
       - api/temporal.md
       - api/systems.md

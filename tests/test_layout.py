@@ -10,7 +10,7 @@ from support.helpers import ROOT
 
 # From the top down. A part imports from its own row or below, and any part may import `errors`.
 ROWS = [
-    ["__main__", "cli", "serving", "systems", "tables", "testing", "temporal"],
+    ["__main__", "cli", "serving", "systems", "evals", "tables", "testing", "temporal"],
     ["__init__"],
     ["agent", "templated", "bulk", "conversations", "_conversations"],
     ["_turn"],

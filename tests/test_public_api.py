@@ -31,6 +31,7 @@ MODULES = [
             "serving",
             "temporal",
             "tables",
+            "evals",
         ]
     ),
 ]

@@ -1,0 +1,62 @@
+"""Reading the cases, and giving each an identity."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from agency import Attachment
+from agency._util.text import digest
+from agency.evals._records import Case
+from agency.tables._cells import as_json, as_text
+from agency.tables._inputs import Row, read_rows
+
+
+class Cells(dict[str, Any]):
+    """The `case` that a score gets: a row's values. A judge also reads what the agent was asked."""
+
+    asked: tuple[str, list[Attachment]]
+
+
+def read_cases(source: Any, prompt: str) -> list[tuple[Case, Row]]:
+    """Return the distinct cases. Any that cannot be read raises here, before money is spent."""
+    is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
+    rows: dict[str, Row] = {}
+    copies: Counter[str] = Counter()
+    for row in read_rows(source, prompt):
+        if row.error is not None:
+            raise ValueError(row.error)
+        # Cells are compared as texts, so that a table keeps its cases when it is saved in another format.
+        texts = {name: text for name, cell in row.cells.items() if (text := as_text(cell))}
+        content = hashlib.sha256(Path(source, str(row.key)).read_bytes()).hexdigest() if is_folder else ""
+        identity = digest(json.dumps(texts, sort_keys=True), content)
+        rows.setdefault(identity, row)
+        copies[identity] += 1
+    if not rows:
+        raise ValueError("There are no cases.")
+    return [
+        (Case(id=id_, key=row.key, prompt=row.prompt, cells=_plain(row), copies=copies[id_]), row)
+        for id_, row in rows.items()
+    ]
+
+
+def cells_of(row: Row) -> Cells:
+    cells = Cells(row.cells)
+    cells.asked = (row.prompt, [] if row.file is None else [Attachment.from_path(row.file)])
+    return cells
+
+
+def _plain(row: Row) -> Any:
+    return json.loads(as_json(row.cells), parse_constant=str)
+
+
+def answer_as_json(value: object) -> Any:
+    """Return any answer as JSON values. What has no such form becomes its text."""
+    from pydantic_core import to_json
+
+    try:
+        return json.loads(to_json(value, by_alias=False, fallback=str), parse_constant=str)
+    except ValueError:  # Such as bytes that are no text, or a list that holds itself.
+        return str(value)

@@ -1,0 +1,90 @@
+"""A report's summary, for a terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from agency._util.text import format_table, format_usd, one_line, printable
+from agency.evals._records import Case, Comparison
+
+_MOST_CASES = 5
+_MOST_REASONS = 3
+
+
+def summarise(report: Any, margin: float, baseline: Any) -> str:
+    """Return the summary of a `Report`. That class imports this module, so it cannot be named here."""
+    parts = [_incomplete(report), _table(report), _differences(report.comparisons(), report.cases)]
+    if baseline is not None:
+        lines = _differences(report.comparisons(baseline), report.cases)
+        parts.append(iter(["Against the baseline:", *lines]))
+    if len(report.agents) > 1 and report.complete:
+        parts.append(choice(report, score, margin) for score in report.scores)
+    return printable("\n\n".join(filter(None, map("\n".join, parts))))
+
+
+def choice(report: Any, score: str, margin: float) -> str:
+    """Say which agent of a complete report is the cheapest that is shown to be good enough."""
+    best, *others = report.as_good(score, margin=margin)
+    within = f"shown to be within {margin:g} of the best"
+    if not others:
+        return f"On {score}, {best} scored highest, and no other is {within}."
+    if (cheapest := report.cheapest(score, margin=margin)) is None:
+        return f"On {score}, these are {within}, but a price is not known: {', '.join([best, *others])}."
+    return f"On {score}, the cheapest that is {within} is {cheapest}."
+
+
+def _incomplete(report: Any) -> Iterator[str]:
+    reasons = Counter(trial.unscored for trial in report.trials if trial.unscored is not None)
+    if reasons:
+        yield f"INCOMPLETE: {reasons.total()} of {len(report.trials)} trials lack a score."
+        yield from (
+            f"  {count} x {_cut(reason, 300)}" for reason, count in reasons.most_common(_MOST_REASONS)
+        )
+
+
+def _table(report: Any) -> Iterator[str]:
+    rows = [["agent", *report.scores, "failed", "cost", "seconds"]]
+    for name in report.agents:
+        trials = [trial for trial in report.trials if trial.agent == name]
+        failed = sum(trial.error is not None and trial.unscored is None for trial in trials)
+        seconds = report.seconds(name)
+        time = "-" if seconds is None else f"{seconds:.2f}"
+        scores = [_score(report, name, score) for score in report.scores]
+        rows.append([name, *scores, str(failed), _dollars(report.usd(name)), time])
+    yield format_table(rows, text_columns=1 + len(report.scores))
+
+    repeats = len(report.trials) // (len(report.agents) * len(report.cases))
+    cases = f"{len(report.cases)} case{'s' * (len(report.cases) != 1)}"
+    yield f"{cases}{f', {repeats} times each' * (repeats > 1)}, with 95% intervals and the median time."
+    if copies := sum(case.copies - 1 for case in report.cases):
+        yield f"Rows left out, as copies of other rows: {copies}."
+    if replayed := sum(trial.replayed for trial in report.trials):
+        yield f"Trials from a cache, which have their original cost and no time: {replayed}."
+    if report.judge_usd != 0:
+        yield f"The cost of judging: {_dollars(report.judge_usd)}."
+
+
+def _score(report: Any, name: str, score: str) -> str:
+    if not (scored := len(report.by_case(name, score))):
+        return "unscored"
+    return f"{report.score(name, score, partial=True)}{f' on {scored}' * (scored < len(report.cases))}"
+
+
+def _differences(comparisons: Sequence[Comparison], cases: Sequence[Case]) -> Iterator[str]:
+    by_id = {case.id: case for case in cases}
+    for comparison in comparisons:
+        yield str(comparison)
+        for word, ids in (("lost", comparison.losses), ("won", comparison.wins)):
+            for case in map(by_id.__getitem__, ids[:_MOST_CASES]):
+                yield f"  {word} {_cut(f'case {case.key}: {case.prompt}', 90)}"
+            if len(ids) > _MOST_CASES:
+                yield f"  {word} {len(ids) - _MOST_CASES} more"
+
+
+def _dollars(usd: float | None) -> str:
+    return "unknown" if usd is None else format_usd(usd)
+
+
+def _cut(text: str, limit: int) -> str:
+    line = one_line(text)
+    return line if len(line) <= limit else f"{line[: limit - 3]}..."
