@@ -216,6 +216,8 @@ class Reply(Stored):
         fallback: Whether it came from a later client of a `Fallback`.
         reported_usd: What the server said that the call cost, in US dollars. Few servers do.
         tier: The service tier or speed that it is billed at, such as `"priority"`. None is the standard one.
+        id: The server's id of the response, by which its vendor can find the call. It is no part of equality
+            or `to_dict`, so a reply that was read from a cache has none.
     """
 
     message: Message
@@ -227,6 +229,7 @@ class Reply(Stored):
     fallback: bool = False
     reported_usd: float | None = None
     tier: str | None = None
+    id: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.message, Message) or self.message.role != "assistant":
@@ -236,7 +239,7 @@ class Reply(Stored):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the reply as JSON values, without its unset fields."""
-        fields = {name: getattr(self, name) for name in Reply.__dataclass_fields__}
+        fields = {name: getattr(self, name) for name in Reply.__dataclass_fields__ if name != "id"}
         return without_unset(**fields | {"message": self.message.to_dict(), "usage": self.usage.to_dict()})
 
 

@@ -27,7 +27,7 @@ class Tracer:
     """Starts spans with the settings of one `Traced`.
 
     Attributes:
-        content: Whether spans may hold messages, tools' arguments and results, and the text of errors.
+        content: Whether spans may hold what could be private, such as messages and the text of errors.
     """
 
     def __init__(self, tracer_provider: Any, *, content: bool) -> None:

@@ -267,7 +267,8 @@ def gemini(scripted: ScriptedAnswer, model: str) -> Rendering:
 
     def response(parts: list[Json], **candidate: Any) -> Json:
         candidates = [{"content": {"role": "model", "parts": parts}, "index": 0} | candidate]
-        return {"candidates": candidates, "modelVersion": model, "usageMetadata": counts}
+        envelope = {"responseId": "gemini-fake", "modelVersion": model, "usageMetadata": counts}
+        return {"candidates": candidates} | envelope
 
     rest: list[Json] = [
         {"inlineData": {"mimeType": image.media_type, "data": image.to_dict()["data"]}}

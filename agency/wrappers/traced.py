@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,9 +13,20 @@ from agency._calls.scope import recorded
 from agency._calls.tracing import Tracer, provider_name
 from agency._calls.user_clients import complete_and_record, records_attempts
 from agency._util.fields import without_unset
-from agency.client import Client, Reply, Request
+from agency.client import Client, Delta, HostedTool, Reply, Request, ToolSpec
+from agency.errors import IncompleteReplyError
 from agency.messages import Message
 from agency.wrappers._base import Wrapper
+
+# `params` may hold a secret or a person's name, so a span gets only these fields, and only as numbers.
+_SAMPLING_PARAMS = {
+    "top_p": "gen_ai.request.top_p",
+    "top_k": "gen_ai.request.top_k",
+    "seed": "gen_ai.request.seed",
+    "frequency_penalty": "gen_ai.request.frequency_penalty",
+    "presence_penalty": "gen_ai.request.presence_penalty",
+    "n": "gen_ai.request.choice.count",
+}
 
 
 class Traced(Wrapper):
@@ -25,8 +37,8 @@ class Traced(Wrapper):
 
     Args:
         client: The client to call.
-        content: Also records messages, tools' arguments and results, and the text of errors, which may hold
-            private data.
+        content: Also records what may hold private data: messages, the text of a cut stream, tools'
+            definitions, arguments and results, the output schema, stop texts and the text of errors.
         tracer_provider: The default is OpenTelemetry's global one.
     """
 
@@ -43,16 +55,20 @@ class Traced(Wrapper):
         """Call the client within a span."""
         first = describe(self.client).backend
         model = request.model or first.model
-        asked = _destination(first, model) | {
-            "gen_ai.request.max_tokens": request.max_tokens,
-            "gen_ai.request.temperature": request.temperature,
-        }
+        asked = _destination(first, model) | _options(request)
         with self._tracer.span("chat", model, asked) as span, recorded() as recorder:
             with_content = self._tracer.content and span.is_recording()
+            streamed: list[str] = []
             if with_content:
-                span.set_attribute("gen_ai.input.messages", json.dumps([_parts(m) for m in request.messages]))
+                span.set_attributes(_content(request))
+                request = _noting_text(request, streamed)
             try:
                 reply = await complete_and_record(self.client, request)
+            except BaseException as error:
+                partial = error.partial if isinstance(error, IncompleteReplyError) else ""
+                if with_content and (text := partial or "".join(streamed)):
+                    span.set_attributes(_output(Message("assistant", text), "error"))
+                raise
             finally:
                 last = recorder.last_success or next(reversed(recorder.attempts), None)
                 if last is not None and last.backend.provider not in (None, first.provider):  # A fallback.
@@ -60,8 +76,7 @@ class Traced(Wrapper):
                     span.set_attributes(_destination(last.backend, last.asked_model))
             span.set_attributes(_answered(reply))
             if with_content:
-                output = _parts(reply.message) | {"finish_reason": _finish_reason(reply)}
-                span.set_attribute("gen_ai.output.messages", json.dumps([output]))
+                span.set_attributes(_output(reply.message, _finish_reason(reply)))
             return reply
 
 
@@ -77,8 +92,69 @@ def _destination(backend: Backend, model: str | None) -> dict[str, Any]:
     return without_unset(**attributes)
 
 
+def _options(request: Request) -> dict[str, Any]:
+    """Return the options that cannot hold private data."""
+    attributes: dict[str, Any] = {
+        "gen_ai.request.max_tokens": request.max_tokens,
+        "gen_ai.request.temperature": request.temperature,
+        "gen_ai.request.reasoning.level": request.effort,
+        "gen_ai.request.stream": request.sink is not None,
+        "gen_ai.output.type": None if request.output_schema is None else "json",
+        "agency.request.tool_choice": request.tool_choice,
+    }
+    for name, value in request.params.items():
+        if name in _SAMPLING_PARAMS and isinstance(value, int | float):
+            attributes[_SAMPLING_PARAMS[name]] = value
+    return attributes
+
+
+def _content(request: Request) -> dict[str, Any]:
+    values: dict[str, Any] = {
+        "gen_ai.input.messages": [_parts(message) for message in request.messages],
+        "gen_ai.tool.definitions": [_definition(tool) for tool in request.tools],
+        "agency.request.output_schema": dict(request.output_schema or {}),
+    }
+    # A schema that is not JSON must fail in the provider, which explains it, and not here.
+    attributes = {name: json.dumps(value, default=repr) for name, value in values.items() if value}
+    return without_unset(**attributes, **{"gen_ai.request.stop_sequences": request.stop})
+
+
+def _definition(tool: ToolSpec) -> dict[str, Any]:
+    if isinstance(tool, HostedTool):
+        return {"type": tool.name, "name": tool.name}
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": dict(tool.schema),
+    }
+
+
+def _noting_text(request: Request, pieces: list[str]) -> Request:
+    """Return the request with a sink that also keeps the text of the latest attempt in `pieces`."""
+    sink, restart = request.sink, request.restart
+    if sink is None:
+        return request
+
+    async def noting_sink(delta: Delta) -> None:
+        pieces.append(delta.text)
+        await sink(delta)
+
+    def noting_restart() -> None:
+        pieces.clear()
+        if restart is not None:
+            restart()
+
+    return replace(request, sink=noting_sink, restart=restart and noting_restart)
+
+
+def _output(message: Message, finish_reason: str) -> dict[str, Any]:
+    return {"gen_ai.output.messages": json.dumps([_parts(message) | {"finish_reason": finish_reason}])}
+
+
 def _answered(reply: Reply) -> dict[str, Any]:
     attributes: dict[str, Any] = {
+        "gen_ai.response.id": reply.id,
         "gen_ai.response.model": reply.model,
         "gen_ai.response.finish_reasons": [_finish_reason(reply)],
         "agency.cached": reply.cached,

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from urllib.parse import urlsplit
 
@@ -21,14 +22,28 @@ from agency import (
     RequestError,
     Retrying,
     ToolCall,
+    ToolSpec,
     Traced,
     TransientError,
     Usage,
 )
 from agency.providers import Anthropic, OpenAI, connect
 from agency.testing import Fault, ScriptedClient
+from agency.tools import WebSearch
 
-from support.helpers import KEY, Heard, ask, calling, free_port, provider, said, until
+from support.helpers import (
+    KEY,
+    PROVIDERS,
+    Heard,
+    ask,
+    calling,
+    free_port,
+    json_body,
+    provider,
+    said,
+    until,
+    wire_of,
+)
 
 
 @pytest.mark.parametrize("error", [TransientError, BillingError, ContextOverflowError])
@@ -96,6 +111,7 @@ async def test_spans_follow_the_conventions_and_hold_no_content(server, tracing)
         "server.port": urlsplit(server.url).port,
         "gen_ai.request.model": "m",
         "gen_ai.request.max_tokens": 9,
+        "gen_ai.response.id": "msg_fake",
         "gen_ai.response.model": "m",
         "gen_ai.response.finish_reasons": ("stop",),
         "gen_ai.usage.input_tokens": 10,
@@ -115,6 +131,101 @@ async def test_content_is_recorded_on_request(tracing):
         {"role": "user", "parts": [{"type": "text", "content": "Hi"}]}
     ]
     assert json.loads(attributes["gen_ai.output.messages"])[0]["parts"][0]["content"] == "Hello"
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_options_are_always_recorded_and_definitions_only_with_content(tracing, content):
+    tracer_provider, finished = tracing
+    schema = {"type": "object", "description": "private"}
+    request = ask(
+        tools=[ToolSpec(name="add", description="private", schema=schema), WebSearch()],
+        tool_choice="required",
+        output_schema=schema,
+        temperature=0,
+        effort="low",
+        stop=["private"],
+        params={"top_p": 0.5, "n": 2, "seed": "secret", "api_key": "secret", "secret": 1},
+        sink=Heard(),
+    )
+    await Traced(ScriptedClient("{}"), content=content, tracer_provider=tracer_provider).complete(request)
+    [span] = finished()
+    options = {
+        "gen_ai.request.temperature": 0,
+        "gen_ai.request.reasoning.level": "low",
+        "gen_ai.request.stream": True,
+        "gen_ai.request.top_p": 0.5,
+        "gen_ai.request.choice.count": 2,
+        "gen_ai.output.type": "json",
+        "agency.request.tool_choice": "required",
+    }
+    assert options.items() <= span.attributes.items()
+    assert ("private" in span.to_json(), "secret" in span.to_json()) == (content, False)
+    if content:
+        assert json.loads(span.attributes["gen_ai.tool.definitions"]) == [
+            {"type": "function", "name": "add", "description": "private", "parameters": schema},
+            {"type": "web_search", "name": "web_search"},
+        ]
+        assert json.loads(span.attributes["agency.request.output_schema"]) == schema
+        assert span.attributes["gen_ai.request.stop_sequences"] == ("private",)
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+async def test_a_span_has_the_response_s_id_which_is_not_stored(server, tracing, name):
+    tracer_provider, finished = tracing
+    ids = {
+        "chat": "chatcmpl-fake",
+        "responses": "resp_fake",
+        "anthropic": "msg_fake",
+        "gemini": "gemini-fake",
+    }
+    server.add("Hello", ["He", "llo"])
+    async with Traced(provider(name, server.url), tracer_provider=tracer_provider) as client:
+        replies = [await client.complete(ask(sink=sink)) for sink in (None, Heard())]
+    expected = [ids.get(wire_of(name))] * 2
+    assert [reply.id for reply in replies] == expected
+    assert [span.attributes.get("gen_ai.response.id") for span in finished()] == expected
+    assert "id" not in replies[0].to_dict()  # An older release refuses a stored field that it does not know.
+
+
+async def test_a_response_s_id_that_is_not_text_is_left_out(server):
+    server.add(
+        json_body({"id": {"a": 1}, "choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]})
+    )
+    async with provider("openai-chat", server.url) as client:
+        assert (await client.complete(ask())).id is None
+
+
+def cut_output(text):
+    return [{"role": "assistant", "parts": [{"type": "text", "content": text}], "finish_reason": "error"}]
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_a_cut_stream_s_text_is_recorded_with_content(server, tracing, content):
+    tracer_provider, finished = tracing
+    server.add(["pri", "vate", Fault.cut()])
+    async with Traced(
+        provider("anthropic", server.url), content=content, tracer_provider=tracer_provider
+    ) as client:
+        with pytest.raises(IncompleteReplyError):
+            await client.complete(ask(sink=Heard()))
+    [span] = finished()
+    if content:
+        assert json.loads(span.attributes["gen_ai.output.messages"]) == cut_output("private")
+    else:
+        assert "private" not in span.to_json()
+
+
+async def test_a_cancelled_stream_s_span_has_the_text_of_its_last_attempt(server, tracing):
+    tracer_provider, finished = tracing
+    server.add(["first", Fault.cut()], ["sec", "ond", Fault.stall()])
+    heard, inner = Heard(), Retrying(provider("openai-chat", server.url), base_wait=0)
+    async with Traced(inner, content=True, tracer_provider=tracer_provider) as client:
+        call = asyncio.create_task(client.complete(ask(sink=heard, restart=heard.deltas.clear)))
+        await until(lambda: heard.text == "second")
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+    assert json.loads(finished()[0].attributes["gen_ai.output.messages"]) == cut_output("second")
 
 
 async def test_when_all_fail_the_error_tells_of_each():

@@ -32,6 +32,7 @@ class BaseReader(ABC):
         complete: The server has said that the reply is complete.
         ended: The stream's last event has been read.
         usage_is_final: The server has reported the tokens of the whole reply.
+        id: The response's id as the server sent it, which may be any JSON value.
     """
 
     def __init__(self, request: Request, target: Target) -> None:
@@ -52,6 +53,7 @@ class BaseReader(ABC):
         self.tier = asked_tier(request.params)
         self._lacks_output_count = False
         self.model = request.model
+        self.id: object = None
 
     @abstractmethod
     def read(self, body: Any) -> None:
@@ -83,6 +85,7 @@ class BaseReader(ABC):
             model=self.model,
             reported_usd=self.reported_usd,
             tier=self.tier,
+            id=self.id if self.id and isinstance(self.id, str) else None,
         )
         return without_cut_calls(reply)
 

@@ -129,6 +129,7 @@ class Reader(BaseReader):
         if self._cache_plan is not None:
             self._cache_plan.note_reply()
         self.model = fields.get("model") or self.model
+        self.id = self.id or fields.get("id")
         self._container = object_in(fields, "container").get("id") or self._container
         # A stream's counts are running totals, so later ones replace earlier ones.
         self._counts |= {name: count for name, count in usage.items() if count is not None}

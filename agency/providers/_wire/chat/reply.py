@@ -92,6 +92,7 @@ class Reader(BaseReader):
         if self._cache_plan is not None:
             self._cache_plan.note_reply()
         self.model = body.get("model") or self.model
+        self.id = self.id or body.get("id")
         if "service_tier" in body:
             self.tier = tier_in(body, self.tier)
         if isinstance(body.get("citations"), list):  # From Perplexity, whose every event repeats the list.

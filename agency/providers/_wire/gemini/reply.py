@@ -40,6 +40,7 @@ class Reader(BaseReader):
         if event.get("error"):
             raise failure(event)
         self.model = event.get("modelVersion") or self.model
+        self.id = self.id or event.get("responseId")
         if "usageMetadata" in event:  # Each event has the totals so far.
             self._counts = object_in(event, "usageMetadata")
             if self.complete:

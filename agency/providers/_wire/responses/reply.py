@@ -31,6 +31,7 @@ class Reader(BaseReader):
             raise TransientError(f"The server returned a response that is {body['status']}, not finished.")
         self._items = (body.get("output") or self._items) if self.ended else body["output"]
         self.model = body.get("model") or self.model
+        self.id = body.get("id")
         self._is_stored = body.get("store") is True
         if body.get("status") == "incomplete":
             reason = (body.get("incomplete_details") or {}).get("reason")
