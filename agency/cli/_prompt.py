@@ -25,7 +25,7 @@ def read_line(prompt: str) -> str | None:
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() line editing)
 
-    with _on_ctrl_c(signal.default_int_handler):
+    with on_ctrl_c(signal.default_int_handler):
         while True:
             try:
                 if line := input(prompt).strip():
@@ -43,7 +43,7 @@ async def read_answer(prompt: str) -> str:
     The end of input raises `EOFError`. Ctrl-C stops the run, as it would anywhere else.
     """
     try:
-        with _on_ctrl_c(signal.default_int_handler):
+        with on_ctrl_c(signal.default_int_handler):
             print(prompt, end="", file=sys.stderr, flush=True)
             return input().strip()
     except KeyboardInterrupt:
@@ -57,7 +57,7 @@ async def until_ctrl_c(work: Coroutine[Any, Any, object]) -> bool:
     loop = asyncio.get_running_loop()
     task = asyncio.create_task(work)
     try:
-        with _on_ctrl_c(lambda *_: loop.call_soon_threadsafe(task.cancel)):
+        with on_ctrl_c(lambda *_: loop.call_soon_threadsafe(task.cancel)):
             await asyncio.wait([task])
     finally:
         await cancel_and_wait(task)
@@ -67,7 +67,7 @@ async def until_ctrl_c(work: Coroutine[Any, Any, object]) -> bool:
 
 
 @contextmanager
-def _on_ctrl_c(handler: Any) -> Iterator[None]:
+def on_ctrl_c(handler: Any) -> Iterator[None]:
     previous = signal.signal(signal.SIGINT, handler)
     try:
         yield

@@ -26,25 +26,25 @@ class JobBatches:
     """The store of `Batched`, with a note of the settings that its requests were made with."""
 
     def __init__(self, out: Path) -> None:
-        self._store = out.with_name(f".{out.name}.batches.db")
+        self.store = out.with_name(f".{out.name}.batches.db")
         self._settings = out.with_name(f".{out.name}.batches.json")
 
     async def refuse_if_any(self) -> None:
         if await self.has_any():
             raise ValueError(
                 "An earlier run left batches. Add --batch (batch=True) to collect them, or delete "
-                f"{self._store}."
+                f"{self.store}."
             )
 
     async def open(self, agent: Agent, question: Question) -> tuple[Agent, Batched]:
         """Return a fork that sends batches. Raise if it would pay again for those of an earlier run."""
         settings = _settings(agent, question)
         if self._settings.exists() and await self.has_any():
-            way_out = f"To give them up, run this with --cancel (cancel=True), and delete {self._store}."
+            way_out = f"To give them up, run this with --cancel (cancel=True), and delete {self.store}."
             refuse_if_changed(self._earlier_settings(), settings, left="batches", way_out=way_out)
         else:
             write_document(self._settings, _FORMAT, _VERSION, {"flags": settings})
-        client, batched = in_batches(agent.config.client, self._store)
+        client, batched = in_batches(agent.config.client, self.store)
         return agent.fork(client=client), batched
 
     async def jobs(self, batched: Batched, agent: Agent, plan: Plan, output: object) -> AsyncIterator[Job]:
@@ -62,12 +62,12 @@ class JobBatches:
         _, awaited = await self._count()
         if awaited:
             logger.warning(
-                "The results of %d calls are still with the vendor, so %s is kept.", awaited, self._store
+                "The results of %d calls are still with the vendor, so %s is kept.", awaited, self.store
             )
             return
         self._settings.unlink(missing_ok=True)
         for ending in ("", "-wal", "-shm", ".lock"):
-            Path(f"{self._store}{ending}").unlink(missing_ok=True)
+            Path(f"{self.store}{ending}").unlink(missing_ok=True)
 
     async def cancel(self, client: Client) -> None:
         _, awaited = await self._count()
@@ -77,7 +77,7 @@ class JobBatches:
         endpoint = describe(client).backend.endpoint
         if (server := self._earlier_settings().get("server", endpoint)) != endpoint:
             raise ValueError(f"The batches are at {server}. Use the model that they were sent with.")
-        async with in_batches(client, self._store)[1] as batched:
+        async with in_batches(client, self.store)[1] as batched:
             for batch in await batched.batches():
                 logger.info(f"Batch {batch.id or '?'}: {batch.status}, {batch.done} of {batch.total} done.")
             await batched.cancel()
@@ -98,9 +98,9 @@ class JobBatches:
 
     async def _count(self) -> tuple[int, int]:
         """Return the number of calls in the store, and the number whose results the vendor still has."""
-        if not self._store.exists():
+        if not self.store.exists():
             return 0, 0
-        store = BatchStore(self._store, "")
+        store = BatchStore(self.store, "")
         try:
             return await store.count_lines()
         finally:

@@ -1,6 +1,8 @@
-"""The stack and the agent that answer rows, in `agency map` and in `agency worker`."""
+"""The stack and the agent that answer rows, in `agency map`, `agency worker` and `agency eval`."""
 
 import argparse
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from agency import (
@@ -19,8 +21,10 @@ from agency import (
 from agency._calls.backend import describe
 from agency._util.checks import check_number
 from agency._util.fields import without_unset
-from agency.cli._options import check_counts
+from agency.cli._options import check_counts, model_options, open_provider
+from agency.cli._own_agent import open_agent
 from agency.providers._base import Provider
+from agency.wrappers._base import close
 
 
 def check_priced(provider: Provider, arguments: argparse.Namespace) -> None:
@@ -56,3 +60,27 @@ def row_agent(client: Client, system: str | None, options: Options) -> Agent:
     if system:
         agent.system(system)
     return agent
+
+
+@asynccontextmanager
+async def open_row_agent(arguments: argparse.Namespace) -> AsyncIterator[Agent]:
+    """Give the agent of `--agent` with the flags' additions, or else the one that the flags describe."""
+    if arguments.agent:
+        async with open_agent("map", arguments, adds_tools=False) as own:
+            client = own.config.client
+            requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
+            if requests or tokens:
+                client = RateLimiting(client, quota=Quota(requests=requests, tokens=tokens))
+            agent = own.fork(client=client)
+            if arguments.system:
+                agent.system(arguments.system)
+            yield agent
+        return
+    provider = open_provider(arguments)
+    check_priced(provider, arguments)
+    only_looks = arguments.dry_run or arguments.cancel  # It then makes no folder for --cache.
+    client = provider if only_looks else wrapped(provider, arguments)
+    try:
+        yield row_agent(client, arguments.system, model_options(arguments, provider))
+    finally:
+        await close(client)
