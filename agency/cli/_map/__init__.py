@@ -8,29 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agency import Agent
-from agency import Quota as Quota
-from agency import RateLimiting as RateLimiting
-from agency._schemas.checker import SchemaChecker as SchemaChecker
 from agency._util.checks import import_extra
 from agency.cli._map.clients import open_row_agent
 from agency.cli._map.flags import add_row_arguments, check_row_flags, read_schema
-from agency.cli._options import add_limit_arguments as add_limit_arguments
-from agency.cli._options import (
-    add_model_arguments,
-    add_temporal_arguments,
-    flag,
-)
-from agency.cli._options import check_counts as check_counts
-from agency.cli._options import model_options as model_options
-from agency.cli._options import open_provider as open_provider
+from agency.cli._options import add_model_arguments, add_temporal_arguments, flag
 from agency.cli._own_agent import add_own_agent_argument
-from agency.cli._own_agent import open_agent as open_agent
 from agency.cli._script import model_name, note, show
 from agency.tables._batches import JobBatches
 from agency.tables._job import TableJob
 from agency.tables._question import Question, history_of, model_of
 from agency.tables._sent import SentRows
-from agency.wrappers._base import close as close
 
 _WORKER_FLAGS = ("base_url", "cache", "budget", "concurrency", "requests_per_minute", "tokens_per_minute")
 
