@@ -1,6 +1,6 @@
 """What a turn did and cost, what the next one would send, and how a batch stands."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,6 +71,12 @@ class CallRecord:
     def to_dict(self) -> dict[str, Any]:
         """Return the record as JSON values, without the fields that are None."""
         return _without_none(vars(self) | {"usage": self.usage.to_dict()})
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "CallRecord":
+        """Rebuild what `to_dict` returned."""
+        unset: dict[str, Any] = {"model": None, "error": None, "usd": None}
+        return cls(**{**unset, **data, "usage": Usage.from_dict(data["usage"])})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -110,6 +110,15 @@ def three_wrappers(new_provider):
     return Cached(Retrying(RateLimiting(new_provider(), per_second=1e6)), MemoryCache())
 
 
+def logged(new_provider):
+    """A model that `genai-prices` lists, since the log prices each call."""
+    from agency import Logged
+
+    provider = new_provider()
+    provider.model = "gpt-6-luna"
+    return Logged(provider, Path(tempfile.mkdtemp()) / "turns.db")
+
+
 def production_stack(new_provider):
     """The stack of docs/production.md, with limits that are never reached."""
     from agency import Budget, Cached, DiskCache, Fallback, Quota, RateLimiting, Retrying, Traced
@@ -301,6 +310,7 @@ CONTENDERS = {
     "agency, released": ("agency-llm", agency),
     "agency, wrapped": ("agency-llm", partial(agency, stack=three_wrappers)),
     "agency, production": ("agency-llm", partial(agency, stack=production_stack)),
+    "agency, logged": ("agency-llm", partial(agency, stack=logged)),
     "aiohttp, Responses": ("aiohttp", bare_responses),
     "agency, Responses": ("agency-llm", partial(agency, api="responses")),
     "openai SDK, Responses": ("openai", openai_sdk_responses),

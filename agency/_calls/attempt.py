@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from agency._calls.backend import Backend
 from agency._calls.prices import as_if_images, price_call
@@ -12,7 +12,7 @@ from agency._calls.receipt import Receipt
 from agency._calls.reply_limit import ReplyLimit
 from agency._calls.usage import without_nonsense
 from agency._runtime.workflows import monotonic
-from agency.client import Reply, Request, Usage
+from agency.client import Delta, Reply, Request, Usage
 from agency.errors import AgencyError, IncompleteReplyError
 from agency.messages import Message
 from agency.record import CallOutcome, CallRecord, Price, Purpose
@@ -24,6 +24,7 @@ _FAST_TOKENS_PER_SECOND = 250
 _SHORTEST_CACHED_INPUT = 512
 _NO_USAGE = Usage()
 _NO_REQUEST = Request()
+_NOTHING = Delta()
 
 
 class Limit(Protocol):
@@ -44,19 +45,39 @@ class Limit(Protocol):
         """Replace what the attempt holds, if anything, with what it used. This never waits or raises."""
 
 
+class Exchange(NamedTuple):
+    """What an attempt sent and got, for a log.
+
+    Attributes:
+        request: What was asked.
+        body: What the provider made of it. It is None for a cache hit and for a client of the user's own.
+        result: The reply or the error.
+        partial: The text that had been streamed before an error.
+    """
+
+    request: Request
+    body: bytes | Mapping[str, Any] | None
+    result: Reply | BaseException
+    partial: str
+
+
 class Attempt:
     """What becomes a `CallRecord`. It is priced only if someone asks.
 
     Attributes:
         backend: The provider that it goes to.
         request: What it asks. This is dropped when it ends, since a record outlives the messages.
+        body: What the provider sent. This is dropped likewise.
+        exchange: Set when it ends, and dropped once it has been recorded.
+        on_change: Each is called if its record changes after that.
         is_sent: Whether it got past its limits. If not, it is neither recorded nor charged.
         started: When it was sent, by `monotonic`.
+        sent_at: The same, in Unix seconds.
         held: What each limit has reserved or charged for it.
         receipt: For a line of a batch, what budgets have charged. See `Receipt`.
         prices: The `prices=` of its budgets, which come before the provider's.
         may_wait_for_a_lock: Whether it stands in for a user's wrapper. See `user_clients.py`.
-        received: The text that has been streamed, for an estimate if no usage arrives.
+        received: What had been streamed when it failed, for an estimate if no usage arrives.
         estimated: Whether `usage` is an estimate.
         retry_after: The pause that its server asked for.
         invalidators: Each stops one cache from serving its reply again.
@@ -72,7 +93,10 @@ class Attempt:
     is_sent = False
     waited = seconds = retry_after = 0.0
     may_wait_for_a_lock = False
-    received = ""
+    received = _NOTHING
+    body: bytes | Mapping[str, Any] | None = None
+    exchange: Exchange | None = None
+    on_change: tuple[Callable[["Attempt"], None], ...] = ()
     invalidators: tuple[Callable[[], Awaitable[None]], ...] = ()
     cache_keys: tuple[str, ...] = ()
     _served_model: str | None = None
@@ -90,7 +114,7 @@ class Attempt:
         self.held: dict[Limit, Any] = {}
         self.prices: Mapping[str, Price] = {}
         self.receipt = receipt
-        self._when = time.time()
+        self.sent_at = time.time()
         if receipt is not None and receipt.is_stored:
             self.is_sent = True
             if receipt.limit is not None:
@@ -122,20 +146,27 @@ class Attempt:
         """Whether it only collects a line of a batch that was sent earlier, so that no limit may stop it."""
         return self.receipt is not None and self.receipt.is_stored
 
+    @property
+    def has_received(self) -> bool:
+        return self.received != _NOTHING
+
     def start(self) -> None:
         """Note that the waits are over and the request goes out."""
         now = monotonic()
         self.is_sent, self.waited, self.started = True, now - self.started, now
+        self.sent_at = time.time()
 
     def end(self, result: Reply | BaseException) -> None:
         self.seconds = monotonic() - self.started
+        partial = self.received.text or (result.partial if isinstance(result, IncompleteReplyError) else "")
+        self.exchange = Exchange(self.request, self.body, result, partial)
         if isinstance(result, BaseException):
-            self._note_failure(result)
+            self._note_failure(result, self.received.reasoning + partial)
         elif result.cached:
             self.outcome, self._served_model = "cached", result.model
         else:
             self._note_reply(result)
-        self.request = _NO_REQUEST
+        self.request, self.body, self.received = _NO_REQUEST, None, _NOTHING
 
     def dearest_usage(self, output_tokens: int) -> Usage:
         """Return the usage that costs the most: vendors charge extra for input that they write to a cache."""
@@ -155,6 +186,11 @@ class Attempt:
         self.error = "OutputError"
         if self.outcome == "ok":
             self.outcome = "rejected"
+        self._changed()
+
+    def correct_usage(self, usage: Usage) -> None:
+        self.usage, self.estimated = usage, False
+        self._changed()
 
     async def invalidate(self) -> None:
         """Stop caches from serving its reply again."""
@@ -173,7 +209,7 @@ class Attempt:
             given=[*prices, self.prices, self.backend.prices],
             reported=self._reported_usd,
             tier=self._tier,
-            when=self._when,
+            when=self.sent_at,
         )
 
     def record(self) -> CallRecord:
@@ -190,6 +226,10 @@ class Attempt:
             seconds=self.seconds,
         )
 
+    def _changed(self) -> None:
+        for notify in self.on_change:
+            notify(self)
+
     def _note_reply(self, reply: Reply) -> None:
         self.outcome, self._served_model = "ok", reply.model
         self._reported_usd, self._tier = reply.reported_usd, reply.tier
@@ -200,7 +240,7 @@ class Attempt:
             self.usage = replace(usage, input_tokens=self.input_tokens, output_tokens=written)
             self.estimated = True
 
-    def _note_failure(self, error: BaseException) -> None:
+    def _note_failure(self, error: BaseException, received: str) -> None:
         # Only the class: an error's text may quote the request, and its traceback holds all of it.
         self.error = type(error).__name__
         self._tier = self.backend.tier(self.request)
@@ -209,12 +249,10 @@ class Attempt:
             if error.usage is not None and total_tokens(usage := without_nonsense(error.usage)):
                 self.usage = usage
                 return
-            if not (error.billable or self.received):
+            if not (error.billable or self.has_received):
                 return
         # The request went out and was not refused, so the vendor may bill it. A cancellation is such a case.
-        partial = error.partial if isinstance(error, IncompleteReplyError) else ""
-        self.usage, self.estimated = self._estimate_cut_usage(self.received or partial), True
-        self.received = ""
+        self.usage, self.estimated = self._estimate_cut_usage(received), True
 
     def _estimate_cut_usage(self, received: str) -> Usage:
         limit = self.reply_limit

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from agency._calls.usage import BATCH_TIER
 from agency.client import Usage
@@ -15,6 +16,7 @@ from agency.tokens import total_tokens
 Prices = Mapping[str, Price | tuple[float, float]]
 
 _WEB_SEARCH_USD = 0.01  # The fee at OpenAI and at Anthropic.
+_SHORT_CALL_TOKENS = 30_000
 _BATCH_SHARE = 0.5  # Of the price of tokens, at OpenAI, Azure and Anthropic.
 _ROUTED_IMAGE_MODEL = re.compile(r"google/.*-(image|banana)")
 
@@ -105,6 +107,31 @@ def _at_price(usage: Usage, price: Price, tier: str | None) -> float:
 
 def _published(usage: Usage, model: str, endpoint: str | None, tier: str | None, when: float) -> float | None:
     """Return the price that `genai-prices` lists, or None."""
+    has_extras = usage.cache_write_tokens or usage.image_tokens or usage.web_searches
+    if total_tokens(usage) <= _SHORT_CALL_TOKENS and not has_extras:
+        price = _short_call_price(model, endpoint, tier, when - when % 60)
+        if price is not None:
+            return round(_at_price(usage, price, None), 14)
+    return _look_up(usage, model, endpoint, tier, when)
+
+
+@lru_cache(maxsize=256)
+def _short_call_price(model: str, endpoint: str | None, tier: str | None, minute: float) -> Price | None:
+    """Work out the price per token, since one look-up takes nearly as long as all the rest of a short call.
+
+    Return None unless it gives the listed price of the longest short call, which a fee for each request or a
+    higher price for long input would not.
+    """
+    many = _SHORT_CALL_TOKENS
+    probes = [Usage(1, 0), Usage(0, 1), Usage(1, 0, cache_read_tokens=1)]
+    inputs, outputs, reads = ((_look_up(each, model, endpoint, tier, minute) or 0) * 1e6 for each in probes)
+    price = Price(input=inputs, output=outputs, cache_read=reads)
+    longest = Usage(many, many, cache_read_tokens=many // 3)
+    listed = _look_up(longest, model, endpoint, tier, minute)
+    return price if listed and math.isclose(listed, _at_price(longest, price, None)) else None
+
+
+def _look_up(usage: Usage, model: str, endpoint: str | None, tier: str | None, when: float) -> float | None:
     import genai_prices  # It takes half a second, so only a program that asks for a price loads it.
 
     counts = genai_prices.Usage(

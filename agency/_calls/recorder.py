@@ -1,7 +1,8 @@
 """Collecting the attempts and tool calls that are made inside a block of code."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from agency._calls.attempt import Attempt
 from agency._runtime.workflows import in_workflow, monotonic, unix_time
@@ -29,10 +30,22 @@ def new_label(config: Config | None = None, messages: int = 0) -> TurnLabel:
         unique = digest(config.branch, config.name, str(messages))
     else:
         unique = os.urandom(6).hex()
-    turn_id = f"{int(started * 1e6):013x}{unique:.11}"
+    turn_id = first_id_at(started) + unique[:11]
     if config is None:
         return TurnLabel(turn_id, started)
     return TurnLabel(turn_id, started, config.name, config.conversation, config._user, config._copied_from)  # noqa: SLF001
+
+
+def first_id_at(seconds: float) -> str:
+    """Return what sorts just before the ids of the turns that began at this Unix time or later."""
+    return f"{int(min(max(seconds * 1e6, 0), 16**13 - 1)):013x}"
+
+
+class AttemptLog(Protocol):
+    """Writes the attempts of one call to a `Logged`."""
+
+    def add(self, attempt: Attempt) -> None:
+        """Take an attempt that has its `exchange`. This never waits or raises."""
 
 
 class Recorder:
@@ -43,7 +56,14 @@ class Recorder:
         purpose: Marks every attempt.
         label: Makes the block a turn.
         isolated: Keeps the attempts from the recorders around this one, which otherwise get them too.
+
+    Attributes:
+        log: Gets each attempt once all recorders have, and so have named it.
+        on_end: Each is called with the error that ended the block, or None.
     """
+
+    log: AttemptLog | None = None
+    on_end: tuple[Callable[[BaseException | None], None], ...] = ()
 
     def __init__(
         self,
@@ -65,11 +85,18 @@ class Recorder:
         self.ended: float | None = None
         self._record: TurnRecord | None = None
 
-    def end(self) -> None:
+    def end(self, error: BaseException | None) -> None:
         self.ended = monotonic()
+        self.report_end(error)
         # Skipping the recorders that have ended frees a chain of turns, each of which started the next.
-        while self.outer is not None and self.outer.ended is not None:
+        while self.outer is not None and self.outer.ended is not None and not self.outer.isolated:
             self.outer = self.outer.outer
+
+    def report_end(self, error: BaseException | None) -> None:
+        """Call `on_end`, once. A block that catches the error which ended its work calls this itself."""
+        callbacks, self.on_end, self.log = self.on_end, (), None
+        for callback in callbacks:
+            callback(error)
 
     def add_attempt(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)

@@ -114,15 +114,15 @@ class EnteredRecorder:
         self._token = _current.set(self._scope)
         return self._recorder
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         restore(_current, self._token)
-        self._recorder.end()
+        self._recorder.end(error)
 
 
 def recorded(recorder: Recorder | None = None, **fields: Any) -> EnteredRecorder:
     """Record a `with` block, with this recorder or a new one, and change these other fields of the scope."""
     scope, recorder = current_scope(), recorder or Recorder()
-    recorder.outer = None if recorder.isolated else scope.recorder
+    recorder.outer = scope.recorder
     return EnteredRecorder(scope._replace(recorder=recorder, **fields), recorder)
 
 
@@ -155,8 +155,22 @@ def in_this_scope(sink: Sink) -> Sink:
 
 
 def record_attempt(attempt: Attempt) -> None:
-    for recorder in _open_recorders():
+    recorders = _open_recorders()
+    for recorder in recorders:
         recorder.add_attempt(attempt)
+    for recorder in recorders:
+        if recorder.log is not None:
+            recorder.log.add(attempt)
+    if not (recorders and recorders[-1].isolated):  # An isolated recorder's owner records the attempt again.
+        attempt.exchange = None
+
+
+def log_attempt(attempt: Attempt) -> None:
+    """Log an attempt that was sent, but counts in no record."""
+    for recorder in recorders_around():
+        if recorder.log is not None:
+            recorder.log.add(attempt)
+    attempt.exchange = None
 
 
 def record_tool(started: float, tool: ToolRecord) -> None:
@@ -170,11 +184,21 @@ def record_wait(seconds: float) -> None:
         recorder.unclaimed_wait += seconds
 
 
-def _open_recorders() -> list[Recorder]:
-    """Return the recorders around this code, innermost first. A task may have outlived some of them."""
+def recorders_around() -> list[Recorder]:
+    """Return the open recorders around this code, innermost first. A task may have outlived others."""
     found, recorder = [], _current.get().recorder
     while recorder is not None:
         if recorder.ended is None:
             found.append(recorder)
         recorder = recorder.outer
+    return found
+
+
+def _open_recorders() -> list[Recorder]:
+    """Like `recorders_around`, up to the first isolated one."""
+    found, recorder = [], _current.get().recorder
+    while recorder is not None:
+        if recorder.ended is None:
+            found.append(recorder)
+        recorder = None if recorder.isolated else recorder.outer
     return found

@@ -13,7 +13,7 @@ from agency._calls.backend import Backend
 from agency._calls.model_limits import ModelLimit, after_refusal
 from agency._calls.read_ahead import read_ahead
 from agency._calls.receipt import Receipt
-from agency._calls.scope import Scope, current_scope, record_attempt
+from agency._calls.scope import Scope, current_scope, log_attempt, record_attempt
 from agency.client import Reply, Request
 from agency.errors import BudgetError, RequestError, TransientError
 
@@ -47,6 +47,8 @@ async def _make_attempt(backend: Backend, request: Request, send: Send, receipt:
                 _finish(attempt, error)
                 raise
             logger.info("Asking %r again for at most %d tokens. %s", attempt.asked_model, lesson[1], error)
+            attempt.end(error)
+            log_attempt(attempt)
         attempt.is_sent = False  # The refusal was free, and was caused by us, so it counts for nothing.
         release(attempt)
         attempt = Attempt(backend, request, None if receipt is None else Receipt())
@@ -90,7 +92,7 @@ async def _pass_limits(attempt: Attempt, scope: Scope) -> Request:
 def _lesson_of(
     error: BaseException, attempt: Attempt, learned: ModelLimit | None
 ) -> tuple[ModelLimit, int] | None:
-    if not (attempt.is_sent and attempt.reply_limit.is_sent) or attempt.received:
+    if not (attempt.is_sent and attempt.reply_limit.is_sent) or attempt.has_received:
         return None
     known = learned or attempt.backend.model_limit(attempt.asked_model)
     lesson = after_refusal(known, error, attempt.reply_limit.tokens, attempt.input_tokens)

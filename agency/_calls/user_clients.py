@@ -90,13 +90,15 @@ async def _complete_with_users_client(client: Client, request: Request) -> Reply
             limited = replace(limited, max_tokens=request.max_tokens)
         added_limit = None if request.max_tokens else limited.max_tokens
         call = UserCall(request.messages, limits, not stack.has_ours, stand_in, added_limit)
-        pieces: list[str] = []
+        pieces: list[Delta] = []
         stand_in.may_wait_for_a_lock = stack.has_ours or stack.backend.endpoint is None
+        stand_in.request = limited
         stand_in.start()
         try:
             return await _run(client, _noting_text(limited, pieces), call, stack)
         except BaseException as error:
-            stand_in.received = "".join(pieces)
+            text, reasoning = "".join(p.text for p in pieces), "".join(p.reasoning for p in pieces)
+            stand_in.received = Delta(text, reasoning=reasoning)
             if stack.has_ours and not isinstance(error, AgencyError | TimeoutError | asyncio.CancelledError):
                 _withdraw_stand_in(call)  # The wrapper's own code failed, as a guard does.
             raise
@@ -152,7 +154,7 @@ def _note_own_answer(
     if last is not None and (reply.cached or last.produced(reply) or not (is_dearer or is_other)):
         _withdraw_stand_in(call)
         if is_dearer and not reply.cached:  # The user's code has corrected the provider's counts.
-            last.usage, last.estimated = usage, False
+            last.correct_usage(usage)
             release(last)
         return False
     if call.stand_in is None:
@@ -180,12 +182,12 @@ def _as_asked(request: Request, call: UserCall) -> Request:
     return request
 
 
-def _noting_text(request: Request, pieces: list[str]) -> Request:
+def _noting_text(request: Request, pieces: list[Delta]) -> Request:
     if (sink := request.sink) is None:
         return request
 
     async def noting_sink(delta: Delta) -> None:
-        pieces.append(delta.text + delta.reasoning)
+        pieces.append(delta)
         await sink(delta)
 
     return replace(request, sink=noting_sink)

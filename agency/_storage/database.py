@@ -4,6 +4,7 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -49,7 +50,7 @@ class Database:
 
     async def execute(self, statement: str, *values: object) -> list[sqlite3.Row]:
         """Run one statement, and return its rows."""
-        return await self._submit(lambda connection: connection.execute(statement, values).fetchall())
+        return await self.run(lambda connection: connection.execute(statement, values).fetchall())
 
     async def execute_many(self, statement: str, rows: Iterable[Any]) -> None:
         """Run one statement for each row, in one transaction."""
@@ -64,7 +65,7 @@ class Database:
                 connection.execute("BEGIN")
                 return work(connection)
 
-        return await self._submit(in_snapshot)
+        return await self.run(in_snapshot)
 
     def read_now(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Like `read`, for a constructor: it blocks, and reads only a file."""
@@ -79,17 +80,22 @@ class Database:
             with transaction(connection):
                 return work(connection)
 
-        return await self._submit(in_transaction)
+        return await self.run(in_transaction)
+
+    def submit(self, work: Callable[[sqlite3.Connection], T]) -> Future[T]:
+        """Like `run`, from any thread and without waiting."""
+        return self._worker.submit(work)
 
     async def erase_deleted(self) -> None:
         """Leave no copy on disk of the rows that have been deleted."""
-        await self._submit(empty_wal)
+        await self.run(empty_wal)
 
     async def aclose(self) -> None:
         """Close the file. The next use opens it again."""
         await self._worker.aclose()
 
-    async def _submit(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Run a function that makes its own transactions."""
         with self._reporting():
             return await self._worker.run(work)
 

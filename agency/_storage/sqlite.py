@@ -2,12 +2,16 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 from agency._storage.private import make_private
 
+T = TypeVar("T")
+
+_ROWS_AT_ONCE = 64  # Old releases of SQLite take 999 values in one statement.
 _LOCK_TIMEOUT = 30.0
 _EMPTYING_TIMEOUT = 1.0
 # Without `secure_delete`, some builds of SQLite leave the text of a changed or deleted row in the file.
@@ -40,6 +44,22 @@ def transaction(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
     with database:
         database.execute("BEGIN IMMEDIATE")
         yield database
+
+
+def insert_rows(database: sqlite3.Connection, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    """Run an `INSERT ... VALUES {}` for many rows at a time.
+
+    `executemany` gives up the GIL for each row, and then waits for it behind a busy event loop.
+    """
+    for some in slices(rows):
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        database.execute(statement.format(marks), [value for row in some for value in row]).close()
+
+
+def slices(rows: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Yield as many rows at a time as one statement can take."""
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        yield rows[start : start + _ROWS_AT_ONCE]
 
 
 def empty_wal(database: sqlite3.Connection) -> None:

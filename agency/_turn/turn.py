@@ -57,8 +57,8 @@ class Turn:
         self._entered.__enter__()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._entered.__exit__()
+    def __exit__(self, *exc_info: Any) -> None:
+        self._entered.__exit__(*exc_info)
         # A task that outlives this turn still refers to it, and must not keep a chain of callers in memory.
         del self._entered
         self.checkpoint = self.wanted = None

@@ -16,7 +16,7 @@ from agency._calls.prices import Prices, as_price_list
 from agency._calls.sending import make_attempt
 from agency._calls.user_clients import records_attempts
 from agency._util.checks import check_nesting, check_number
-from agency.client import Reply, Request
+from agency.client import Delta, Reply, Request
 from agency.errors import (
     AgencyError,
     ContextOverflowError,
@@ -182,15 +182,19 @@ class Provider(ABC):
         async with await self._prepare():
             attempt.start()
             try:
-                return writer.with_stops_applied(await self._attempt_in_time(request, target, writer))
+                return writer.with_stops_applied(
+                    await self._attempt_in_time(attempt, request, target, writer)
+                )
             except BaseException:
-                attempt.received = writer.reasoning + writer.text
+                attempt.received = Delta(writer.text, reasoning=writer.reasoning)
                 raise
 
-    async def _attempt_in_time(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+    async def _attempt_in_time(
+        self, attempt: Attempt, request: Request, target: Target, writer: SinkWriter
+    ) -> Reply:
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                return await self._attempt(request, target, writer)
+                return await self._attempt(attempt, request, target, writer)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -218,8 +222,8 @@ class Provider(ABC):
         """Get ready, and return the semaphore that a call waits on. The time limit starts after both."""
 
     @abstractmethod
-    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
-        """Ask the model, and give the writer each piece that is streamed."""
+    async def _attempt(self, attempt: Attempt, request: Request, target: Target, writer: SinkWriter) -> Reply:
+        """Set the attempt's `body`, ask the model, and give the writer each piece that is streamed."""
 
     @abstractmethod
     async def aclose(self) -> None:

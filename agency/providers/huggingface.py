@@ -8,6 +8,7 @@ from dataclasses import asdict
 from types import ModuleType
 from typing import Any, Literal
 
+from agency._calls.attempt import Attempt
 from agency._calls.prices import Prices
 from agency._runtime.event_loops import background_loop
 from agency._util.checks import check_choice
@@ -84,16 +85,16 @@ class HuggingFace(Hosted):
     def _route(self, request: Request) -> tuple[ModuleType, str]:
         return (chat, "/chat/completions") if self.api == "chat" else (textgen, "")
 
-    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+    async def _attempt(self, attempt: Attempt, request: Request, target: Target, writer: SinkWriter) -> Reply:
         if self.api == "chat":
-            return await super()._attempt(request, target, writer)
+            return await super()._attempt(attempt, request, target, writer)
         writer.stops = [textgen.NEXT_TURN, *request.stop]  # The server leaves a stop in the text.
         session = self._sessions.current()
         body, reader = textgen.encode(request, target), textgen.Reader(request, target)
         if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
-            return await session.exchange(self.endpoint, to_json(body), reader, writer)
-        key = await session.key.ask()
+            return await session.exchange(attempt, self.endpoint, to_json(body), reader, writer)
+        attempt.body, key = body, await session.key.ask()
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
         future = asyncio.run_coroutine_threadsafe(
             self._generate(request, body, reader, key), background_loop()

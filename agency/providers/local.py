@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
+from agency._calls.attempt import Attempt
 from agency._calls.prices import Prices
 from agency._runtime.forks import after_fork
 from agency._runtime.semaphore import FairSemaphore
@@ -88,12 +89,12 @@ class Local(Provider):
     def _encode(self, request: Request, target: Target) -> tuple[None, dict[str, Any]]:
         return None, encode(request)
 
-    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+    async def _attempt(self, attempt: Attempt, request: Request, target: Target, writer: SinkWriter) -> Reply:
         if request.model != self.model:
             raise RequestError(
                 f"This Local runs {self.model!r}, not {request.model!r}. Make one for each model."
             )
-        reader = chat.Reader(request, target)
+        attempt.body, reader = encode(request), chat.Reader(request, target)
         writer.stops = request.stop  # The engine streams the start of a stop that spans several tokens.
         events = (await self._loaded()).generate(request)
         try:

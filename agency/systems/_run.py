@@ -254,12 +254,15 @@ class Run:
             self._recorders.append(recorder)
             try:
                 self.answer, stop = await work, "done"
-            except StepLimitError:
+            except StepLimitError as error:
                 stop = "step_limit"
+                recorder.report_end(error)
             except BudgetError as error:
                 stop, reason = "budget", str(error)
+                recorder.report_end(error)
             except GaveUp as error:
                 stop, reason = error.stop, str(error)
+                recorder.report_end(error)
                 # A later run can replay the work so far from a cache, and must then ask afresh.
                 if (last := recorder.last_success) is not None:
                     await last.invalidate()

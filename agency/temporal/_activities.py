@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agency._calls.backend import describe
-from agency._calls.recorder import Recorder
+from agency._calls.recorder import Recorder, TurnLabel
 from agency._calls.scope import recorded
 from agency._calls.user_clients import complete_and_record
 from agency._runtime.event_loops import in_background
@@ -104,7 +105,7 @@ class Activities:
             fields, messages = decode(value)
             if "fail_with" in fields:
                 raise WorkflowSetupError(fields["fail_with"])
-            with recorded(attempts.recorder):
+            with _in_turns(fields.get("turns", ())), recorded(attempts.recorder):
                 async with in_background(send_heartbeats(attempts.to_list)):
                     outcome = await work(fields, messages)
             result = encode(outcome | {"attempts": attempts.to_list()}, for_workers=True)
@@ -160,6 +161,16 @@ async def send_heartbeats(*details: Callable[[], Any]) -> None:
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         activity.heartbeat(*(detail() for detail in details))
+
+
+@contextmanager
+def _in_turns(turns: Sequence[Fields]) -> Iterator[None]:
+    """Run a block as a part of the workflow's turns. To a log, each turn ends as its latest activity did."""
+    with ExitStack() as stack:
+        for turn in turns:
+            label = turn["label"] and TurnLabel(**turn["label"])
+            stack.enter_context(recorded(Recorder(agent=turn["agent"], purpose=turn["purpose"], label=label)))
+        yield
 
 
 def _named(kind: str, name: str, known: Mapping[str, T]) -> T:

@@ -11,7 +11,7 @@ from temporalio.common import RawValue, RetryPolicy
 
 from agency._calls.attempt import Attempt
 from agency._calls.backend import describe
-from agency._calls.scope import record_attempt
+from agency._calls.scope import record_attempt, recorders_around
 from agency.client import Request, Usage
 from agency.errors import TransientError, WorkflowSetupError
 from agency.messages import Message
@@ -101,7 +101,9 @@ def _payload(fields: Mapping[str, Any], messages: Sequence[Message]) -> RawValue
     if workflow.unsafe.is_replaying():
         return _failing("This input was made in a replay.")
     try:
-        value = encode(fields, [message.to_dict() for message in messages], for_workers=True)
+        value = encode(
+            {**fields, "turns": _turns()}, [message.to_dict() for message in messages], for_workers=True
+        )
     except (TypeError, ValueError) as error:
         return _failing(f"What a workflow sends must be JSON values: {error}.")
 
@@ -121,6 +123,15 @@ def _payload(fields: Mapping[str, Any], messages: Sequence[Message]) -> RawValue
         return _failing(f"The workflow's history is near 50 MB. Continue as new sooner.{advice}")
     sent[task] = together
     return value
+
+
+def _turns() -> list[Fields]:
+    """Describe the turns around this call, outermost first, for a `Logged` on the worker."""
+    return [
+        {"agent": each.agent, "purpose": each.purpose, "label": each.label and each.label._asdict()}
+        for each in reversed(recorders_around())
+        if each.label or each.purpose
+    ]
 
 
 def _failing(reason: str) -> RawValue:

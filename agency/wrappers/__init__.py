@@ -8,6 +8,9 @@ from agency.wrappers.limits.budget import Budget, spending
 from agency.wrappers.limits.count import Spent
 from agency.wrappers.limits.quota import Quota
 from agency.wrappers.limits.rate_limiting import RateLimiting
+from agency.wrappers.logged.log import Log
+from agency.wrappers.logged.records import LoggedCall, LoggedTurn, LogTotal
+from agency.wrappers.logged.wrapper import Logged
 from agency.wrappers.retrying import Retrying
 from agency.wrappers.traced import Traced
 
@@ -18,6 +21,11 @@ __all__ = [
     "Cached",
     "DiskCache",
     "Fallback",
+    "Log",
+    "LogTotal",
+    "Logged",
+    "LoggedCall",
+    "LoggedTurn",
     "MemoryCache",
     "Quota",
     "RateLimiting",

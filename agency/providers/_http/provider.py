@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from agency._calls.attempt import Attempt
 from agency._calls.backend import Backend
 from agency._calls.prices import Prices
 from agency._runtime.event_loops import PerLoop
@@ -102,9 +103,9 @@ class Hosted(Provider):
         wire, path = self._route(request)
         return self.endpoint + path, json.loads(to_json(wire.encode(request, target)))
 
-    async def _attempt(self, request: Request, target: Target, writer: SinkWriter) -> Reply:
+    async def _attempt(self, attempt: Attempt, request: Request, target: Target, writer: SinkWriter) -> Reply:
         path, content, reader = self._write(request, target, writer)
-        return await self._sessions.current().exchange(self.endpoint + path, content, reader, writer)
+        return await self._sessions.current().exchange(attempt, self.endpoint + path, content, reader, writer)
 
     def _write(self, request: Request, target: Target, writer: SinkWriter) -> tuple[str, bytes, BaseReader]:
         """Return a request's path and body, and the reader for its reply."""

@@ -11,6 +11,7 @@ import aiohttp
 import httpx2
 import pydantic_core
 
+from agency._calls.attempt import Attempt
 from agency.client import Reply
 from agency.errors import AgencyError, IncompleteReplyError, RequestError, TransientError
 from agency.providers._http.headers import hide_secrets
@@ -53,9 +54,15 @@ class Session:
     async def aclose(self) -> None:
         await self._sender.aclose()
 
-    async def exchange(self, url: str, content: bytes, reader: BaseReader, writer: SinkWriter) -> Reply:
+    async def exchange(
+        self, attempt: Attempt, url: str, content: bytes, reader: BaseReader, writer: SinkWriter
+    ) -> Reply:
         """Send a body, and read the reply, whether or not the server streams it."""
+        attempt.body = content
         response = await self._send(url, content, stream=reader.request.sink is not None)
+        with suppress(httpx2.RequestNotRead):
+            if response.request.content.startswith(b"{"):  # A user's SDK client may have changed the body.
+                attempt.body = response.request.content
         return await _finish(response, partial(_read_reply, url, response, reader, writer))
 
     async def post(self, url: str, content: bytes, timeout: float) -> Any:

@@ -144,6 +144,7 @@ class Lines:
     ) -> Reply:
         path, body, reader = self._provider._write(request, target, writer)
         receipt, limit = attempt.receipt or Receipt(), attempt.reply_limit
+        attempt.body = body
         attempt.start()
         if stored is not None and receipt.is_stored:
             try:
