@@ -55,6 +55,7 @@ nav:
       - serving.md
       - wrappers.md
       - costs.md
+      - log.md
       - spending.md
       - production.md
       - bulk.md

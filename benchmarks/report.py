@@ -16,6 +16,7 @@ WORKLOADS = {
 COLUMNS = ["Short", "History", "Stream", "1,000 agents"]
 TARGETS = {"short": 1.8, "history": 1.3, "stream": 1.25, "fleet": 1.6}  # Times bare aiohttp, on every format.
 PRODUCTION_TARGET = 3.0  # Times a short call with no wrapper.
+LOGGED_TARGET = 1.5
 FORMATS = {
     "Chat Completions": "",
     "Responses": ", Responses",
@@ -45,15 +46,18 @@ def targets(results):
         if failures := sum(fleet["failures"] for each in pair for fleet in results["fleet"][each]):
             cells["fleet"] = f"**missed**: {failures} agents failed"  # A failure may be quicker than a call.
         rows.append([name, *cells.values()])
-    stack = verdict(ratio(results["short"], "agency, production", "agency"), PRODUCTION_TARGET)
+    stacks = [
+        ("The stack of [Production](production.md)", "agency, production", PRODUCTION_TARGET),
+        ("[`Logged`](log.md), with its thread", "agency, logged", LOGGED_TARGET),
+    ]
     stack_rows = [
-        ["Target, at most", f"{PRODUCTION_TARGET:.2f}x"],
-        ["The stack of [Production](production.md)", stack],
+        [title, f"{target:.2f}x", verdict(ratio(results["short"], name, "agency"), target)]
+        for title, name, target in stacks
     ]
     return "\n\n".join(
         [
             table(["Time against bare aiohttp", *COLUMNS], rows),
-            table(["CPU time against a bare provider", "Short"], stack_rows),
+            table(["CPU time against a bare provider", "Target, at most", "Short"], stack_rows),
         ]
     )
 

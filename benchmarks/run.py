@@ -18,7 +18,7 @@ from tool_turn import TOOL_CONTENDERS
 
 HERE = Path(__file__).parent
 RELEASE = "3cdec03"  # Version 0.1.0.
-STACKS = ("agency, wrapped", "agency, production")
+STACKS = ("agency, wrapped", "agency, production", "agency, logged")
 PEERS = {
     "pydantic-ai": "pydantic-ai-slim[openai]",
     "openai-agents": "openai-agents",
@@ -116,13 +116,13 @@ def measure_calls(workers, rounds):
 
 
 def measure_targets(rounds, fleet_rounds):
-    """Measure only what has a target: agency and bare aiohttp on each format, and the production stack."""
+    """Measure only what has a target: agency and bare aiohttp on each format, and two stacks."""
     pairs = [library + suffix for suffix in report.FORMATS.values() for library in ("aiohttp", "agency")]
     with started(sys.executable, HERE / "server.py") as server, ExitStack() as stack:
         port = server.stdout.readline().strip()
         workers = {
             name: stack.enter_context(started(sys.executable, HERE / "worker.py", name, port))
-            for name in ("agency, production", *pairs)
+            for name in ("agency, production", "agency, logged", *pairs)
         }
         results = measure_calls(workers, rounds)
         results["fleet"] = interleave({name: workers[name] for name in pairs}, "fleet", fleet_rounds)

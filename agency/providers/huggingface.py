@@ -94,10 +94,10 @@ class HuggingFace(Hosted):
         if request.sink is not None and self.endpoint != ROUTER:
             # The hub's own stream reader fails on U+2028 and loses the bodies of errors.
             return await session.exchange(attempt, self.endpoint, to_json(body), reader, writer)
-        attempt.body, key = body, await session.key.ask()
+        key = await session.key.ask()
         # The hub's async client blocks while it looks up a model's provider, so it gets another loop.
         future = asyncio.run_coroutine_threadsafe(
-            self._generate(request, body, reader, key), background_loop()
+            self._generate(attempt, request, body, reader, key), background_loop()
         )
         try:
             return await asyncio.wrap_future(future)
@@ -107,12 +107,12 @@ class HuggingFace(Hosted):
             raise
 
     async def _generate(
-        self, request: Request, body: dict[str, Any], reader: textgen.Reader, key: Key
+        self, attempt: Attempt, request: Request, body: dict[str, Any], reader: textgen.Reader, key: Key
     ) -> Reply:
         model = request.model if self.endpoint == ROUTER else self.endpoint
         if self.endpoint == ROUTER and "://" in str(model):
             raise RequestError("A model's name cannot be a URL. Pass a dedicated endpoint as base_url=.")
-        async with self._hub.AsyncInferenceClient(
+        async with _noting_body(self._hub.AsyncInferenceClient, attempt)(
             token=key.reveal(), headers=self._headers.values, timeout=self._idle_timeout
         ) as client:
             unknown = body["parameters"].keys() - inspect.signature(client.text_generation).parameters.keys()
@@ -142,3 +142,14 @@ class HuggingFace(Hosted):
         return RequestError(
             f"Text generation at {self.endpoint} failed; check base_url and the model. {error!r}"
         )
+
+
+def _noting_body(client_class: Any, attempt: Attempt) -> Any:
+    """The hub writes the body anew for each of its providers, and shows it only to this private method."""
+
+    class NotingClient(client_class):  # type: ignore[misc]
+        async def _inner_post(self, request_parameters: Any, **options: Any) -> Any:
+            attempt.body = request_parameters.json
+            return await super()._inner_post(request_parameters, **options)
+
+    return NotingClient

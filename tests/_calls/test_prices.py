@@ -1,3 +1,4 @@
+import random
 import re
 from dataclasses import replace
 
@@ -5,6 +6,7 @@ import genai_prices
 import pytest
 
 from agency import Agent, Budget, BudgetError, Fallback, Message, Price, TransientError, Usage
+from agency._calls import prices
 from agency.providers import OpenAI, connect
 from agency.testing import Fault, ScriptedClient
 
@@ -273,3 +275,19 @@ async def test_the_cost_that_perplexity_or_xai_reports_is_read(server, fields, e
     server.add(completion(fields, content="ok"), response(output_text("ok"), usage=fields))
     for name in ("openai-chat", "openai-responses"):
         assert (await provider(name, server.url).complete(ask())).reported_usd == expected
+
+
+@pytest.mark.slow
+def test_the_quick_price_of_a_short_call_is_the_listed_one_for_every_model():
+    chance, when, quick = random.Random(3), 1_790_000_040.0, 0
+    names = {
+        model.id for each in genai_prices.data_snapshot.get_snapshot().providers for model in each.models
+    }
+    for model in sorted(names):
+        tier = chance.choice([None, None, "batch", "priority"])
+        quick += prices._short_call_price(model, None, tier, when) is not None
+        tokens = chance.choice([1, 700, 14_000])
+        usage = Usage(tokens, chance.randrange(tokens), cache_read_tokens=chance.randrange(tokens))
+        listed = prices._look_up(usage, model, None, tier, when)
+        assert prices._published(usage, model, None, tier, when) == pytest.approx(listed, abs=1e-13), model
+    assert quick > 100

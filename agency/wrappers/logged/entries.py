@@ -11,7 +11,7 @@ from agency._calls.recorder import TurnLabel
 from agency._storage.sqlite import insert_rows, transaction
 from agency._util.headers import masked, secrets_in
 from agency._util.text import fix_surrogates
-from agency.client import Request
+from agency.client import Reply, Request
 from agency.errors import AgencyError, Paused
 from agency.record import Purpose
 from agency.wrappers.logged.pieces import NewPieces
@@ -44,7 +44,7 @@ class Call(NamedTuple):
     purpose: Purpose | None
     attempt: Attempt
     body: bytes | Mapping[str, Any] | Request
-    result: Any
+    result: Reply | dict[str, str]
     secrets: Sequence[str]
 
 
@@ -111,7 +111,9 @@ class Rows:
         attempt, body = entry.attempt, _body(entry)
         if entry.secrets:
             body = masked(body.decode(), entry.secrets).encode()
-        result = entry.result if isinstance(entry.result, dict) else {"reply": entry.result.to_dict()}
+        result: Any = entry.result
+        if not isinstance(result, dict):
+            result = {"reply": result.to_dict(), "id": result.id}
         # A client of the user's own may have a password in its endpoint.
         endpoint = attempt.backend.endpoint if attempt.backend.is_ours else None
         texts = self._pieces.fold(body), self._pieces.fold(_to_json(result).encode())

@@ -73,6 +73,8 @@ class NewPieces:
         return _MARK + name.encode()
 
     def _add_message(self, message: bytes) -> bytes:
+        if message.startswith(b","):  # It loses its comma when a memory makes it the first in its list.
+            return b"," + self._add_message(message[1:])
         # The other half of the hash, since a message may refer to a run of all its own paragraphs.
         name = hashlib.sha256(message).hexdigest()[32:]
         self._messages[name] = message

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,7 +104,7 @@ def read_calls(database: sqlite3.Connection, turn_id: str) -> list[LoggedCall]:
         result = _read_json(row["result"], pieces)
         call = LoggedCall(
             **{name: row[name] for name in ("turn", "conversation", "started", "endpoint")},
-            reply=Reply.from_dict(result["reply"]) if "reply" in result else None,
+            reply=replace(Reply.from_dict(result["reply"]), id=result["id"]) if "reply" in result else None,
             error=result.get("error"),
             partial=result.get("partial", ""),
             record=CallRecord.from_dict(json.loads(row["record"])),
