@@ -79,6 +79,7 @@ class Attempt:
         may_wait_for_a_lock: Whether it stands in for a user's wrapper. See `user_clients.py`.
         received: What had been streamed when it failed, for an estimate if no usage arrives.
         estimated: Whether `usage` is an estimate.
+        replayed_usage: For a cache hit, which has no `usage`, that of the call that made its reply.
         retry_after: The pause that its server asked for.
         invalidators: Each stops one cache from serving its reply again.
         cache_keys: The keys under which those caches hold its reply.
@@ -86,7 +87,7 @@ class Attempt:
 
     outcome: CallOutcome = "failed"
     error: str | None = None
-    usage = _NO_USAGE
+    usage = replayed_usage = _NO_USAGE
     estimated = False
     agent: str | None = None
     purpose: Purpose = "reply"
@@ -163,9 +164,10 @@ class Attempt:
         if isinstance(result, BaseException):
             self._note_failure(result, self.received.reasoning + partial)
         elif result.cached:
-            self.outcome, self._served_model = "cached", result.model
+            self.outcome, self.replayed_usage = "cached", self._read_bill(result)[0]
         else:
-            self._note_reply(result)
+            self.outcome, self._message = "ok", weakref.ref(result.message)
+            self.usage, self.estimated = self._read_bill(result)
         self.request, self.body, self.received = _NO_REQUEST, None, _NOTHING
 
     def dearest_usage(self, output_tokens: int) -> Usage:
@@ -201,8 +203,15 @@ class Attempt:
         """Return its price, or None if that is not known. These prices come before all others."""
         if self.outcome in ("failed", "cached") and not total_tokens(self.usage):
             return 0.0
+        return self._price(as_if_images(self.usage) if self.estimated else self.usage, *prices)
+
+    def original_usd(self) -> float | None:
+        """Like `usd`, but price a cache hit as the call that made its reply."""
+        return self._price(self.replayed_usage) if self.outcome == "cached" else self.usd()
+
+    def _price(self, usage: Usage, *prices: Mapping[str, Price]) -> float | None:
         return price_call(
-            as_if_images(self.usage) if self.estimated else self.usage,
+            usage,
             asked=self.asked_model,
             served=self._served_model,
             endpoint=self.backend.endpoint,
@@ -230,15 +239,14 @@ class Attempt:
         for notify in self.on_change:
             notify(self)
 
-    def _note_reply(self, reply: Reply) -> None:
-        self.outcome, self._served_model = "ok", reply.model
-        self._reported_usd, self._tier = reply.reported_usd, reply.tier
-        self._message = weakref.ref(reply.message)
-        self.usage = usage = reply.usage if self.backend.is_ours else without_nonsense(reply.usage)
-        if not usage.input_tokens:
-            written = usage.output_tokens or min(estimate_written(reply.message), self.reply_limit.total)
-            self.usage = replace(usage, input_tokens=self.input_tokens, output_tokens=written)
-            self.estimated = True
+    def _read_bill(self, reply: Reply) -> tuple[Usage, bool]:
+        """Note what decides a reply's price. Return its usage, and whether that is an estimate."""
+        self._served_model, self._reported_usd, self._tier = reply.model, reply.reported_usd, reply.tier
+        usage = reply.usage if self.backend.is_ours else without_nonsense(reply.usage)
+        if usage.input_tokens:
+            return usage, False
+        written = usage.output_tokens or min(estimate_written(reply.message), self.reply_limit.total)
+        return replace(usage, input_tokens=self.input_tokens, output_tokens=written), True
 
     def _note_failure(self, error: BaseException, received: str) -> None:
         # Only the class: an error's text may quote the request, and its traceback holds all of it.

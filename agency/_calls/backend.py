@@ -145,6 +145,7 @@ class Stack(NamedTuple):
         tracer: That of the outermost `Traced`.
         retries: Whether there is a `Retrying`.
         cache_rejecters: For each `Cached`, the function that stops it from serving a key's reply.
+        prices: The `prices=` of each `Budget`.
     """
 
     backend: Backend
@@ -153,6 +154,7 @@ class Stack(NamedTuple):
     tracer: Tracer | None = None
     retries: bool = False
     cache_rejecters: tuple[Callable[[str], Awaitable[None]], ...] = ()
+    prices: Mapping[str, Price] = {}
 
     @property
     def backends(self) -> tuple[Backend, ...]:

@@ -54,6 +54,19 @@ class UserCall:
     has_ended: bool = False
 
 
+class TrialStart(NamedTuple):
+    """One answer in an evaluation.
+
+    Attributes:
+        repeat: From 0. Each repeat's requests have a `sample` of their own, so that no cache merges repeats.
+        time: When it began, in Unix seconds. A cache replays the rejected replies from before that time.
+            If it asked again for only those, a score would rise with each run.
+    """
+
+    repeat: int
+    time: float
+
+
 class Scope(NamedTuple):
     """A scope never changes. A block that wants another enters a changed copy, with `changed_scope`.
 
@@ -67,6 +80,7 @@ class Scope(NamedTuple):
         caller: In a tool, the turn that called the tool.
         user_call: In a client of the user's own, the call to that client.
         passed: Behind such a client, its `passed_by_stand_in`.
+        trial: In an evaluation, the answer that this code works on.
     """
 
     recorder: Recorder | None = None
@@ -78,6 +92,7 @@ class Scope(NamedTuple):
     caller: Caller | None = None
     user_call: UserCall | None = None
     passed: dict[Limit, bool] | None = None
+    trial: TrialStart | None = None
 
 
 _EMPTY = Scope()
@@ -135,6 +150,12 @@ def limited_by(*limits: Limit) -> EnteredScope:
     scope = current_scope()
     new = tuple(limit for limit in limits if limit not in scope.limits)
     return EnteredScope(scope._replace(limits=scope.limits + new))
+
+
+def sample_in_scope(sample: int | None) -> int | None:
+    """Return a request's `sample`. An evaluation's first repeat keeps it, and so shares a cache."""
+    trial = _current.get().trial
+    return sample if trial is None or not trial.repeat else (sample or 0) + (trial.repeat << 32)
 
 
 def in_this_scope(sink: Sink) -> Sink:

@@ -6,7 +6,7 @@ from typing import Any
 from agency._calls.left_out import as_shown
 from agency._calls.recorder import Recorder
 from agency._calls.retries import complete_with_default_retries
-from agency._calls.scope import recorded
+from agency._calls.scope import recorded, sample_in_scope
 from agency._calls.user_clients import RecordingClient
 from agency._runtime.workflows import replays_run_from_before
 from agency._turn.offered import (
@@ -190,7 +190,7 @@ def build_request(turn: Turn, messages: list[Message], sink: Sink | None) -> Req
         effort=config.effort,
         stop=config.stop,
         params=config.params,
-        sample=turn.sample,
+        sample=sample_in_scope(turn.sample),
         sink=sink if may_stream else None,
     )
     return request if turn.wanted is None else turn.wanted.first_request(request, may_stream=may_stream)

@@ -46,11 +46,16 @@ class Entries:
         self._writes_are_slow_until = 0.0  # Until then, a call does not wait for its write.
         self._unwritten: dict[str, _Write] = {}
 
-    async def read(self, key: str, *, today: str | None = None) -> Reply | None:
-        """Return the stored reply, or None. A reply from another day is a miss, except in a recording."""
+    async def read(self, key: str, *, today: str | None = None, rejected_before: float = 0) -> Reply | None:
+        """Return the stored reply, or None. A reply from another day is a miss, except in a recording.
+
+        So is a rejected reply, unless it was rejected before the given Unix time.
+        """
         try:
             entry = await self._entry(key)
-            if entry is None or (entry.get("rejected") and not self._replay_only):
+            if entry is None:
+                return None
+            if entry.get("rejected") and not self._replay_only and entry["time"] > rejected_before:
                 return None
             is_recording = self._replay_only or isinstance(self._cache, Recordings)
             if today is not None and entry.get("today") != today and not is_recording:
@@ -66,10 +71,10 @@ class Entries:
         entry = {"version": VERSION, "time": time.time(), "reply": reply.to_dict()}
         await self._write(key, entry | without_unset(today=today, rejected=rejected))
 
-    async def reject(self, key: str) -> None:
+    async def reject(self, key: str, *, today: str | None = None) -> None:
         """Make an entry a miss. Its reply is kept, so that `replay_only` can replay a recorded failure."""
         if not self._replay_only and (reply := await self.read(key)) is not None:
-            await self.write(key, reply, rejected=True)
+            await self.write(key, reply, rejected=True, today=today)
 
     async def aclose(self) -> None:
         loop = asyncio.get_running_loop()

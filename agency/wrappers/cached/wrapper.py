@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from agency._util.fields import without_unset
 from agency._util.text import shorten
 from agency.client import Client, Reply, Request
 from agency.errors import AgencyError, CacheMissError, IncompleteReplyError, RequestError
+from agency.record import Price
 from agency.wrappers._base import Wrapper
 from agency.wrappers._dates import without_date
 from agency.wrappers.cached.entries import VERSION, Entries
@@ -31,8 +33,9 @@ class Cached(Wrapper):
     The key is the whole request, with the endpoint and the defaults of the provider behind the wrappers.
     Providers whose API keys or headers differ share no replies, except in `Recordings` or a `namespace`.
     A hit is streamed too. Errors, refusals, empty replies, fallback replies and those of a turn that ended in
-    `OutputError` are never served again. A damaged entry is a miss, and a broken cache is a logged warning.
-    The reply to a request with `today` is served on that day only, except as a recording.
+    `OutputError` are not served again, except that `evaluate` replays the failures of its agents. A damaged
+    entry is a miss, and a broken cache is a logged warning. The reply to a request with `today` is served on
+    that day only, except as a recording.
 
     Args:
         client: The client to call on a miss.
@@ -68,6 +71,7 @@ class Cached(Wrapper):
                 "Cached found no `endpoint` on the client or on those that it holds as `client`. Pass "
                 "namespace=, so that different models never share entries."
             )
+        self._inner_prices = describe(client).prices
         self._cache = cache
         self._entries = Entries(cache, ttl=ttl, timeout=timeout, replay_only=replay_only)
         self._replay_only = replay_only
@@ -107,11 +111,21 @@ class Cached(Wrapper):
             reply = await self._join(key, request)
             # With no attempt, it came from the cache, or from a call that another caller pays for.
             if recorder.last_success is None:
-                record_attempt(Attempt.made(backend, request, recorder.started, reply))
+                hit = Attempt.made(backend, request, recorder.started, reply)
+                hit.prices = self._budgets_prices()
+                record_attempt(hit)
         if (attempt := recorder.last_success) is not None:
-            attempt.invalidators += (partial(self._entries.reject, key),)
+            attempt.invalidators += (partial(self._entries.reject, key, today=request.today),)
             attempt.cache_keys += (key,)
         return reply
+
+    def _budgets_prices(self) -> Mapping[str, Price]:
+        """Return the prices of the budgets inside and around this wrapper, since a hit passes none."""
+        prices = self._inner_prices
+        for limit in current_scope().limits:
+            if around := getattr(limit, "prices", None):
+                prices = {**prices, **around}
+        return prices
 
     async def _join(self, key: str, request: Request) -> Reply:
         # A stream that may start afresh cannot be shared with a sink that may not.
@@ -145,7 +159,10 @@ class Cached(Wrapper):
         return hashlib.sha256(text.encode()).hexdigest()
 
     async def _fetch(self, key: str, request: Request) -> Reply:
-        stored = await self._entries.read(key, today=request.today)
+        trial = current_scope().trial
+        stored = await self._entries.read(
+            key, today=request.today, rejected_before=trial.time if trial else 0
+        )
         if stored is not None:
             return replace(stored, cached=True)
         if self._replay_only:
@@ -161,7 +178,8 @@ class Cached(Wrapper):
         has_content = message.text.strip() or message.tool_calls or message.attachments
         is_empty = not has_content and reply.finish != "unfinished"
         # An empty value is asked for again, and a replay of that turn needs both replies.
-        if not reply.fallback and (not is_empty or request.output_schema is not None):
+        # An evaluation's replay needs its failures too.
+        if not reply.fallback and (not is_empty or request.output_schema is not None or trial is not None):
             rejected = is_empty or reply.finish == "refusal"
             await self._entries.write(key, reply, rejected=rejected, today=request.today)
         return reply

@@ -59,7 +59,7 @@ class Account:
         self._limits = limits
         self._name = name
         self._period = period
-        self._prices = prices
+        self.prices = prices
         self._queue = FairSemaphore(1)
         self._has_warned = False
         # The smallest budget comes first, so that a larger one reserves no more than that one allows.
@@ -79,7 +79,7 @@ class Account:
     async def admit(self, attempt: Attempt) -> None:
         """Wait until the attempt fits, first come first served. Raise `BudgetError` if it never will."""
         self._lend_prices(attempt)
-        cost = cost_of(attempt, self._prices)
+        cost = cost_of(attempt, self.prices)
         if attempt.is_paid_for:
             reservation = await self._apply(attempt, partial(self._reserve_for_stored_line, attempt, cost))
         else:
@@ -144,8 +144,8 @@ class Account:
 
     def _lend_prices(self, attempt: Attempt) -> None:
         """Have the turn's record priced as this budget prices it."""
-        if self._prices:
-            attempt.prices = {**self._prices, **attempt.prices}
+        if self.prices:
+            attempt.prices = {**self.prices, **attempt.prices}
 
     def _depends_on_length(self, cost: Cost) -> bool:
         return any(cost.per_token[unit] for unit in self._limits)
@@ -153,7 +153,7 @@ class Account:
     def _used_by(self, attempt: Attempt) -> Amounts:
         if not attempt.is_sent or attempt.outcome == "cached":
             return NOTHING
-        usd = None if self._prices is None else attempt.usd(self._prices)
+        usd = None if self.prices is None else attempt.usd(self.prices)
         return {"calls": 1, "tokens": total_tokens(attempt.usage), "usd": usd or 0.0}
 
     # The methods below are changes to the ledger. A store runs them on its own thread, perhaps twice.

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 
+from agency._calls.backend import Stack
 from agency._calls.prices import Prices, as_price_list
 from agency._calls.scope import limited_by
 from agency._calls.user_clients import complete_and_record, records_attempts
@@ -78,6 +79,11 @@ class Budget(Wrapper):
                     logger.warning(
                         "The budget will refuse calls to the fallback %r. %s", fallback.provider, error
                     )
+
+    @property
+    def _stack(self) -> Stack:
+        stack, prices = super()._stack, self._account.prices
+        return stack._replace(prices={**stack.prices, **prices}) if prices else stack
 
     @property
     def spent(self) -> Spent:
