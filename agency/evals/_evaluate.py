@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -83,13 +84,11 @@ async def evaluate(
     waiting: list[tuple[int, str]] = []
     scoring = asyncio.Semaphore(concurrency or _CONCURRENCY)
     stopped_by: str | None = None
-    ended = 0
+    ended = itertools.count()
 
-    async def count(more: int) -> None:
-        nonlocal ended
-        ended += more
+    async def report_progress() -> None:
         if on_progress is not None:
-            await call_and_await(on_progress, ended, len(trials))
+            await call_and_await(on_progress, next(ended), len(trials))
 
     async def run(number: int) -> None:
         nonlocal stopped_by
@@ -97,7 +96,8 @@ async def evaluate(
             reason = f"Not asked, after {stopped_by}"
             ungraded = dict.fromkeys(scores, Grade(None, reason))
             trials[number] = replace(trials[number], error=reason, scores=ungraded)
-            return await count(1)
+            await report_progress()
+            return
         blank = replace(trials[number], scores=dict.fromkeys(scores, Grade(None)))
         index, row = rows[blank.case]
         trial, result = await answer(blank, named[blank.agent], index, cells_of(row), output)
@@ -105,12 +105,14 @@ async def evaluate(
         if result.error is not None and ends_job(result.error):
             stopped_by = stopped_by or trial.error
         if trial.error is not None:
-            return await count(1)
+            await report_progress()
+            return
         for name in (name for name in scores if name not in later):
             async with scoring:
                 await add_grade(number, name)
         waiting.extend((number, name) for name in later)
-        return await count(0 if later else 1)
+        if not later:
+            await report_progress()
 
     async def add_grade(number: int, name: str) -> None:
         nonlocal stopped_by
@@ -123,13 +125,13 @@ async def evaluate(
         if is_the_end:
             stopped_by = stopped_by or f"this: {given.reason}"
         if name in later[-1:]:
-            await count(1)
+            await report_progress()
 
     batched = {name for name in names if concurrency is None and _is_batched(named[name])}
-    slow = [number for number, trial in enumerate(trials) if trial.agent in batched]
+    in_batches = [number for number, trial in enumerate(trials) if trial.agent in batched]
     live = [number for number, trial in enumerate(trials) if trial.agent not in batched]
-    lanes = [(slow, BATCH_CONCURRENCY * len(batched)), (live, concurrency or _CONCURRENCY)]
-    await count(0)
+    lanes = [(in_batches, BATCH_CONCURRENCY * len(batched)), (live, concurrency or _CONCURRENCY)]
+    await report_progress()
     await _for_each(lanes, lambda lane: _for_each(lane[0], run, lane[1]), len(lanes))
     await _for_each(waiting, lambda job: add_grade(*job), BATCH_CONCURRENCY)
 

@@ -16,7 +16,7 @@ from agency.tables._parquet import check_parquet, write_parquet
 from agency.tables._text_outputs import _line
 from agency.tables._workbooks import check_workbook, write_workbook
 
-_KIND, _VERSION = "agency.report", 1
+_KIND, _VERSION = "agency-report", 1
 _SUFFIXES = (".json", ".html", ".csv", ".jsonl", ".xlsx", ".parquet")
 
 

@@ -1,8 +1,8 @@
 """The figures that follow from an evaluation's trials."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Self
@@ -32,7 +32,7 @@ class Report:
         cases: The distinct cases.
         trials: One for each case, agent and repeat, in that order.
         results: By agent, the `Result` of each trial that began, with its own value and error. Its `index`
-            is its place in `cases`. A report that was loaded has none.
+            is its place in `cases`. A report from `load` or `only` has none.
     """
 
     agents: Sequence[str]
@@ -118,6 +118,13 @@ class Report:
             if (value := trial.scores[score].value) is not None:
                 values.setdefault(trial.case, []).append(value)
         return {case: fmean(repeats) for case, repeats in values.items()}
+
+    def only(self, test: Callable[[Mapping[str, Any]], object]) -> Self:
+        """Return a report of the cases whose cells pass a test: `report.only(lambda case: case["hard"])`."""
+        if not (cases := tuple(case for case in self.cases if test(case.cells))):
+            raise ValueError("No case passes the test.")
+        ids = {case.id for case in cases}
+        return replace(self, cases=cases, trials=tuple(t for t in self.trials if t.case in ids), results={})
 
     def usd(self, name: str) -> float | None:
         """Return the US dollars of an agent's calls, replayed ones too, or None if a price is not known."""

@@ -1,6 +1,7 @@
 """Having one agent answer one case, and one score grade that answer."""
 
 import numbers
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -8,7 +9,7 @@ from typing import Any
 
 from agency import Agent, Result, Usage, each, errors
 from agency._calls.attempt import Attempt
-from agency._calls.scope import recorded
+from agency._calls.scope import TrialStart, recorded
 from agency._runtime.event_loops import call_and_await
 from agency._util.checks import as_bool
 from agency.bulk import _stray_cancellation_as_error
@@ -35,18 +36,13 @@ async def answer(
 ) -> tuple[Trial, Result[Any]]:
     """Return the trial with its answer. If there is none, the trial has its grades already."""
     text, attachments = case.asked
-    with recorded() as recorder:
+    with recorded(trial=TrialStart(blank.repeat, time.time())) as recorder:
         result = Result(index=index, item=case, value=None, error=None, turn=recorder.record())
         try:
             if isinstance(agent, Agent):
-                turns = each(
-                    agent,
-                    [case],
-                    prompt=lambda _: [text, *attachments],
-                    output=output,
-                    sample=blank.repeat or None,
-                )
-                async with turns as results:
+                async with each(
+                    agent, [case], prompt=lambda _: [text, *attachments], output=output
+                ) as results:
                     result = replace(await anext(results), index=index)
             else:
                 with _stray_cancellation_as_error():
@@ -61,8 +57,8 @@ async def answer(
         blank,
         messages=tuple(result.messages),
         calls=len(attempts),
-        usage=sum((attempt.usage for attempt in attempts), Usage()),
-        usd=total(attempt.usd() for attempt in attempts),
+        usage=sum((attempt.usage + attempt.replayed_usage for attempt in attempts), Usage()),
+        usd=total(attempt.original_usd() for attempt in attempts),
         replayed=any(attempt.outcome == "cached" for attempt in attempts),
     )
     if (outage := _outage(result.error, attempts)) is not None:
@@ -86,7 +82,7 @@ async def grade(name: str, score: Score, case: Cells, value: Any) -> tuple[Grade
         except Exception as error:
             given = Grade(None, f"The score {name!r} failed. {_described(error)}")
             ends_job = errors.ends_job(error)
-    return given, total(attempt.usd() for attempt in recorder.attempts), ends_job
+    return given, total(attempt.original_usd() for attempt in recorder.attempts), ends_job
 
 
 def total(amounts: Iterable[float | None]) -> float | None:
