@@ -1,16 +1,17 @@
 """Give each system small jobs with checkable results, and print its successes, calls and tokens."""
 
 import argparse
-import json
 import logging
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from jobs import JOBS, Job
 
-from agency import AgencyError, Agent, Cached, Client, DiskCache, Event, Reply, Request, Retrying
+from agency import Agent, Cached, Client, DiskCache, Event, Retrying, Usage
 from agency.cli import run_script
+from agency.evals import Report, evaluate
+from agency.evals._files import check_path
 from agency.providers import Local, connect
 from agency.systems import Interpreter, Microagents, Outcome, Program, ReAct, Society, TaskLoop
 from agency.tools import Files, Python
@@ -19,32 +20,6 @@ from agency.tools import Files, Python
 MAX_STEPS = {"agent": 5, "react": 5, "tasks": 2, "program": 12, "society": 6, "micro": 8}
 MAX_TOKENS = 250
 CONTEXT_CHARS = 3000
-
-
-@dataclass
-class Result:
-    job: Job
-    is_done: bool = False
-    stop: str = ""
-    answer: str = ""
-    calls: int = 0
-    tokens_in: int = 0
-    tokens_out: int = 0
-
-
-class Counting:
-    """Counts a job's calls, also those that a cache answers and those of a run that ends in an error."""
-
-    def __init__(self, client: Client, result: Result) -> None:
-        self.client = client
-        self.result = result
-
-    async def complete(self, request: Request) -> Reply:
-        reply = await self.client.complete(request)
-        self.result.calls += 1
-        self.result.tokens_in += reply.usage.input_tokens
-        self.result.tokens_out += reply.usage.output_tokens
-        return reply
 
 
 async def attempt(job: Job, agent: Agent, workspace: Path, *, is_local: bool) -> Outcome:
@@ -65,36 +40,30 @@ async def attempt(job: Job, agent: Agent, workspace: Path, *, is_local: bool) ->
     return await system(agent.fork(tools=[files]), code_tool=code, **limits).run(job.request)
 
 
-async def run_job(job: Job, client: Client, log: Path | None, *, is_local: bool) -> Result:
-    result = Result(job)
+async def run_job(job: Job, client: Client, *, is_local: bool) -> dict:
     events: list[Event] = []
-    counting = Counting(client, result)
-    agent = Agent("assistant", client=counting, temperature=0, max_tokens=MAX_TOKENS, on_event=events.append)
+    agent = Agent("assistant", client=client, temperature=0, max_tokens=MAX_TOKENS, on_event=events.append)
     with tempfile.TemporaryDirectory() as folder:
         workspace = Path(folder)
         for name, text in job.files.items():
             (workspace / name).write_text(text, encoding="utf-8")
-        try:
-            outcome = await attempt(job, agent, workspace, is_local=is_local)
-            result.stop, result.answer = outcome.stop, outcome.answer
-        except AgencyError as error:
-            result.stop = f"error: {error}"
-        result.is_done = job.is_done(result.answer, workspace)
-    if log is not None:
-        steps = [{"agent": event.agent, "kind": event.kind, "text": event.text} for event in events]
-        file = log / f"{job.system} {job.name}.json"
-        file.write_text(json.dumps(asdict(result) | {"events": steps}, indent=1), encoding="utf-8")
-    return result
+        outcome = await attempt(job, agent, workspace, is_local=is_local)
+        is_right = job.is_done(outcome.answer, workspace)
+    steps = [f"{event.agent}, {event.kind}: {event.text}" for event in events if event.kind != "text"]
+    return {"right": is_right, "stop": outcome.stop, "answer": outcome.answer, "events": steps}
 
 
-def print_totals(results: list[Result]) -> None:
-    print("\n| System | Right | Ended as done | Calls | Tokens in | Tokens out |\n|---|---|---|---|---|---|")
-    groups = {name: [r for r in results if r.job.system == name] for name in MAX_STEPS} | {"all": results}
-    for name, group in groups.items():
-        if group:
-            right, ended = sum(r.is_done for r in group), sum(r.stop == "done" for r in group)
-            counts = [sum(getattr(r, key) for r in group) for key in ("calls", "tokens_in", "tokens_out")]
-            print(f"| {name} | {right} of {len(group)} | {ended} | {' | '.join(f'{n:,}' for n in counts)} |")
+def row(name: str, report: Report) -> str:
+    right, ended = (report.by_case("systems", score).values() for score in ("right", "done"))
+    usage = sum((trial.usage for trial in report.trials), Usage())
+    counts = [
+        int(sum(ended)),
+        sum(trial.calls for trial in report.trials),
+        usage.input_tokens,
+        usage.output_tokens,
+    ]
+    share = report.score("systems", partial=True) if right else "unscored"
+    return f"| {name} | {sum(right):g} of {len(right)} | {share} | {' | '.join(f'{n:,}' for n in counts)} |"
 
 
 async def main() -> None:
@@ -103,8 +72,13 @@ async def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MAX_STEPS, default=MAX_STEPS, help="the systems to try")
     parser.add_argument("--quantize", help="the form of a local model's weights, such as Q6K")
     parser.add_argument("--cache", metavar="FOLDER", help="reuse the replies to requests that are unchanged")
-    parser.add_argument("--log", type=Path, metavar="FOLDER", help="write each job's events here")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="save the report, with each job's events")
+    parser.add_argument(
+        "--baseline", metavar="FILE", type=Report.load, help="compare with a saved .json report"
+    )
     arguments = parser.parse_args()
+    if arguments.out:
+        check_path(arguments.out)
     logging.getLogger("agency").setLevel(logging.ERROR)
 
     provider = connect(arguments.model, **({"quantize": arguments.quantize} if arguments.quantize else {}))
@@ -112,16 +86,22 @@ async def main() -> None:
     if arguments.cache:
         namespace = f"{arguments.model} {arguments.quantize}"
         client = Cached(client, DiskCache(arguments.cache), namespace=namespace)
-    if arguments.log:
-        arguments.log.mkdir(parents=True, exist_ok=True)
-    results = []
-    for job in JOBS:
-        if job.system in arguments.only:
-            result = await run_job(job, client, arguments.log, is_local=isinstance(provider, Local))
-            results.append(result)
-            verdict = "right" if result.is_done else "wrong"
-            print(f"{job.system:8}{job.name:14}{verdict}  {result.calls:3} calls  {result.stop}", flush=True)
-    print_totals(results)
+    report = await evaluate(
+        {"systems": lambda case, _: run_job(Job(**case), client, is_local=isinstance(provider, Local))},
+        [asdict(job) for job in JOBS if job.system in arguments.only],
+        prompt="{{ system }}, {{ name }}",
+        scores={"right": lambda _, ran: ran["right"], "done": lambda _, ran: ran["stop"] == "done"},
+        concurrency=1,
+        on_progress=lambda ended, total: print(f"{ended} of {total} jobs", end="\r", flush=True),
+    )
+    if arguments.out:
+        report.save(arguments.out)
+    print(
+        "\n| System | Right | Share | Ended as done | Calls | Tokens in | Tokens out |\n" + "|---" * 7 + "|"
+    )
+    for name in arguments.only:
+        print(row(name, report.only(lambda case, name=name: case["system"] == name)))
+    print(row("all", report), report.summary(baseline=arguments.baseline), sep="\n\n")
 
 
 if __name__ == "__main__":

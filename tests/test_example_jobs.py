@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from agency.evals import Report
+
 from support.helpers import ROOT, calling, run_python
 from support.servers import need_bubblewrap
 from support.systems import filled
@@ -95,12 +97,15 @@ def test_the_evaluation_counts_only_right_results(server, tmp_path):
         "Action: files\n" + filled(action="list"), "Final Answer: No idea.", "Final Answer: It is ready."
     )
     env = {"OPENAI_BASE_URL": server.url}
-    ran = run_python(ROOT / "evals/run.py", "openai:m", "--only", "react", cwd=tmp_path, env=env)
-    assert re.findall(r"(right|wrong) +(\d+) calls", ran.stdout) == [
-        ("right", "1"),
-        *[("wrong", calls) for calls in "1121"],
-    ]
-    assert "| react | 1 of 5 | 5 | 6 | 60 | 30 |" in ran.stdout
+    words = [ROOT / "evals/run.py", "openai:m", "--only", "react", "--cache", "cache"]
+    ran = run_python(*words, "--out", "old.json", cwd=tmp_path, env=env)
+    trials = Report.load(tmp_path / "old.json").trials
+    assert [trial.scores["right"].value for trial in trials] == [1, 0, 0, 0, 0]
+    assert [trial.calls for trial in trials] == [1, 1, 1, 2, 1]
+    again = run_python(*words, "--baseline", "old.json", cwd=tmp_path, env=env)
+    for run in (ran, again):
+        assert "| react | 1 of 5 | 0.20 (0.00 to 0.72) | 5 | 6 | 60 | 30 |" in run.stdout
+    assert "right: cannot tell from 5 cases, +0.00" in again.stdout
 
 
 def test_the_evaluation_runs_a_plain_agents_tools_on_the_jobs_files(server, tmp_path):
@@ -114,4 +119,4 @@ def test_the_evaluation_runs_a_plain_agents_tools_on_the_jobs_files(server, tmp_
     need_bubblewrap()
     env = {"OPENAI_BASE_URL": server.url}
     ran = run_python(ROOT / "evals/run.py", "openai:m", "--only", "agent", cwd=tmp_path, env=env)
-    assert "| agent | 2 of 2 | 2 | 4 |" in ran.stdout
+    assert "| agent | 2 of 2 | 1.00 (0.16 to 1.00) | 2 | 4 |" in ran.stdout

@@ -52,17 +52,15 @@ def test_a_quote_must_be_in_its_file_and_a_deleted_file_is_forgotten(pasted, mon
     assert "one bulb" not in str(pasted.run_file(words, right).bodies[0])
 
 
-def test_a_judge_that_follows_the_position_gives_a_tie_and_a_second_run_is_free(pasted):
+def test_three_questions_tell_no_prompts_apart_and_a_second_run_is_free(pasted):
     def model(received):
         text = json.dumps(received.body)
-        if "Which answer" not in text:
+        if "rubric" not in text:
             return "LONG" if "to a child" in text else "SHORT"
-        if "inflation" in text:
-            return filled(value="first")
-        return filled(value="first" if text.index("LONG") < text.index("SHORT") else "second")
+        return filled(reason="So.", verdict="pass" if "LONG" in text else "fail")
 
     run = pasted.run(lambda: [runpy.run_path("compare.py") for _ in range(2)], [model] * 12, {})
-    assert run.out == "Counter({'teacher': 2, 'tie': 1})\n" * 2
+    assert run.out.count("teacher against plain, clear: cannot tell from 3 cases, +1.00") == 2
 
 
 def test_the_guards_hide_a_card_refuse_a_topic_and_reject_a_link(pasted):
