@@ -55,7 +55,8 @@ class Trial:
         scores: A `Grade` for each score, by name. Each is 0 if the agent failed, and None after an outage.
         answer: The answer as JSON values, or None if there is an `error`.
         error: Why there is no answer, or None.
-        messages: The history after the turn.
+        messages: The history after the turn. A function has none, nor has a turn that stopped the evaluation.
+        turn: The id under which a `Log` has that turn, or None.
         calls: The number of calls to a model, with those that a cache answered.
         usage: Their tokens. A cache hit counts what the stored call took.
         usd: Their US dollars, counted likewise, or None if a price is not known.
@@ -72,6 +73,7 @@ class Trial:
     answer: Any = None
     error: str | None = None
     messages: Sequence[Message] = ()
+    turn: str | None = None
     calls: int = 0
     usage: Usage = field(default_factory=Usage)
     usd: float | None = 0.0

@@ -56,6 +56,7 @@ async def answer(
     trial = replace(
         blank,
         messages=tuple(result.messages),
+        turn=result.turn.id,
         calls=len(attempts),
         usage=sum((attempt.usage + attempt.replayed_usage for attempt in attempts), Usage()),
         usd=total(attempt.original_usd() for attempt in attempts),

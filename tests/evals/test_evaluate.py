@@ -50,6 +50,7 @@ async def test_a_trial_has_its_answer_its_messages_and_its_result():
     [trial], [result] = report.trials, report.results["a"]
     assert (trial.answer, trial.scores, trial.messages[0].text) == ({"total": 4}, {"right": Grade(1)}, "2+2")
     assert (result.value, result.item) == (Sum(4), {"q": "2+2", "total": 4})
+    assert trial.turn == result.turn.id is not None
     assert (seen, adder.messages, report.complete) == ([(0, 1), (1, 1)], (), True)
 
 
