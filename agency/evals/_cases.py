@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,18 @@ class Cells(dict[str, Any]):
     asked: tuple[str, list[Attachment]]
 
 
-def read_cases(source: Any, prompt: str) -> list[tuple[Case, Row]]:
+class ReadCases(list[tuple[Case, Row]]):
+    """What `read_cases` gives. `evaluate` takes it too, so a command can check the cases before it spends."""
+
+
+def read_cases(source: Any, prompt: str, *, limit: int | None = None, **reading: Any) -> ReadCases:
     """Return the distinct cases. Any that cannot be read raises here, before money is spent."""
+    if isinstance(source, ReadCases):
+        return source
     is_folder = isinstance(source, str | os.PathLike) and Path(source).is_dir()
     rows: dict[str, Row] = {}
     copies: Counter[str] = Counter()
-    for row in read_rows(source, prompt):
+    for row in islice(read_rows(source, prompt, **reading), limit):
         if row.error is not None:
             raise ValueError(row.error)
         # Cells are compared as texts, so that a table keeps its cases when it is saved in another format.
@@ -36,10 +43,10 @@ def read_cases(source: Any, prompt: str) -> list[tuple[Case, Row]]:
         copies[identity] += 1
     if not rows:
         raise ValueError("There are no cases.")
-    return [
+    return ReadCases(
         (Case(id=id_, key=row.key, prompt=row.prompt, cells=_plain(row), copies=copies[id_]), row)
         for id_, row in rows.items()
-    ]
+    )
 
 
 def cells_of(row: Row) -> Cells:

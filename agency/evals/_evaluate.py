@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from agency.evals._trials import Answerer, Score, answer, grade, total
 
 T = TypeVar("T")
 
+_STOPPED = "The run was stopped."
+
 
 async def evaluate(
     agents: Agent | Mapping[str, Answerer],
@@ -32,6 +34,7 @@ async def evaluate(
     repeats: int = 1,
     concurrency: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
+    stop: asyncio.Event | None = None,
 ) -> Report:
     """Have each agent answer each case on a fork, score the answers, and return the report.
 
@@ -50,6 +53,7 @@ async def evaluate(
         concurrency: The most answers under way. The default is 64, and 10,000 for an agent with `Batched`.
         on_progress: A sync or async callable that gets the number of trials that have ended, and the number
             of them all: once at the start, and then after each.
+        stop: Once it is set, the calls under way are cancelled, and the report so far is returned.
     """
     named: Mapping[str, Answerer] = {agents.name: agents} if isinstance(agents, Agent) else agents
     _check_functions("agents", named, "f(case, prompt)")
@@ -71,8 +75,15 @@ async def evaluate(
     # All agents take a case before any takes the next, so a run that stops early has pairs. They take turns
     # to go first, since the first may warm a server up, or take the last of a budget.
     names = list(named)
+    stopped = dict.fromkeys(scores, Grade(None, _STOPPED))  # A grade stays so until its score has been given.
     trials = [
-        Trial(agent=names[(place + index) % len(names)], case=case.id, repeat=repeat)
+        Trial(
+            agent=names[(place + index) % len(names)],
+            case=case.id,
+            repeat=repeat,
+            scores=stopped,
+            error=_STOPPED,
+        )
         for repeat in range(repeats)
         for index, (case, _) in enumerate(read)
         for place in range(len(names))
@@ -98,7 +109,7 @@ async def evaluate(
             trials[number] = replace(trials[number], error=reason, scores=ungraded)
             await report_progress()
             return
-        blank = replace(trials[number], scores=dict.fromkeys(scores, Grade(None)))
+        blank = replace(trials[number], error=None)
         index, row = rows[blank.case]
         trial, result = await answer(blank, named[blank.agent], index, cells_of(row), output)
         trials[number], results[number] = trial, result
@@ -131,9 +142,13 @@ async def evaluate(
     in_batches = [number for number, trial in enumerate(trials) if trial.agent in batched]
     live = [number for number, trial in enumerate(trials) if trial.agent not in batched]
     lanes = [(in_batches, BATCH_CONCURRENCY * len(batched)), (live, concurrency or _CONCURRENCY)]
-    await report_progress()
-    await _for_each(lanes, lambda lane: _for_each(lane[0], run, lane[1]), len(lanes))
-    await _for_each(waiting, lambda job: add_grade(*job), BATCH_CONCURRENCY)
+
+    async def run_all() -> None:
+        await report_progress()
+        await _for_each(lanes, lambda lane: _for_each(lane[0], run, lane[1]), len(lanes))
+        await _for_each(waiting, lambda job: add_grade(*job), BATCH_CONCURRENCY)
+
+    await (run_all() if stop is None else _until(stop, run_all()))
 
     order = sorted(range(len(trials)), key=lambda n: (rows[trials[n].case][0], names.index(trials[n].agent)))
     return Report(
@@ -160,6 +175,16 @@ async def _for_each(items: Sequence[T], work: Callable[[T], Awaitable[None]], at
         await asyncio.gather(*tasks)
     finally:
         await cancel_and_wait(*tasks)
+
+
+async def _until(stop: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    stopping, working = asyncio.create_task(stop.wait()), asyncio.create_task(work)
+    try:
+        await asyncio.wait([stopping, working], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        await cancel_and_wait(stopping, working)
 
 
 def _is_batched(agent: Answerer) -> bool:
