@@ -10,14 +10,11 @@ from typing import Any, Self
 from agency import Result
 from agency._storage.files import overwrite
 from agency._util.checks import check_number
-from agency._util.text import fix_surrogates
 from agency.evals._files import check_path, read_json, write_json, write_table
 from agency.evals._intervals import Estimate, estimate
 from agency.evals._records import Case, Comparison, Trial
-from agency.evals._text import summarise
+from agency.evals._text import MARGIN, summarise
 from agency.evals._trials import total
-
-_MARGIN = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -140,13 +137,13 @@ class Report:
         times = [trial.seconds for trial in self._trials_of(name) if trial.seconds is not None]
         return median(times) if times else None
 
-    def as_good(self, score: str | None = None, *, margin: float = _MARGIN) -> list[str]:
+    def as_good(self, score: str | None = None, *, margin: float = MARGIN) -> list[str]:
         """Return the agent with the best score, and then those shown to be at most `margin` below it."""
         check_number("margin", margin, zero_allowed=True)
         best, *others = sorted(self.agents, key=lambda name: -self.score(name, score).mean)
         return [best, *(name for name in others if self.difference(name, best, score).low >= -margin)]
 
-    def cheapest(self, score: str | None = None, *, margin: float = _MARGIN) -> str | None:
+    def cheapest(self, score: str | None = None, *, margin: float = MARGIN) -> str | None:
         """Return the cheapest of `as_good`, or None if the report is incomplete or lacks a price for that."""
         if not self.complete:
             return None
@@ -155,7 +152,7 @@ class Report:
             return None
         return min(prices, key=lambda name: prices[name] or 0.0)
 
-    def summary(self, *, margin: float = _MARGIN, baseline: "Report | None" = None) -> str:
+    def summary(self, *, margin: float = MARGIN, baseline: "Report | None" = None) -> str:
         """Return what `print` shows, with another margin, or with the comparisons against a baseline too."""
         return summarise(self, margin, baseline)
 
@@ -164,18 +161,18 @@ class Report:
 
     __repr__ = __str__
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, baseline: "Report | None" = None) -> None:
         """Write the report as `.json`, which `load` reads, as an `.html` page, or as a table of its trials.
 
-        A table is a `.csv`, `.jsonl`, `.xlsx` or `.parquet` file.
+        A table is a `.csv`, `.jsonl`, `.xlsx` or `.parquet` file. A page also compares with `baseline`.
         """
         suffix = check_path(path := Path(path))
         if suffix == ".json":
             write_json(path, self.agents, self.scores, self.cases, self.trials)
         elif suffix == ".html":
-            from importlib import import_module
+            from agency.evals._page import render  # It loads Jinja.
 
-            overwrite(path, fix_surrogates(import_module("agency.evals._page").render(self)).encode())
+            overwrite(path, render(self, baseline).encode())
         else:
             write_table(path, self.cases, self.trials)
 

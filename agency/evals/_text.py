@@ -7,6 +7,7 @@ from typing import Any
 from agency._util.text import format_table, format_usd, one_line, printable
 from agency.evals._records import Case, Comparison
 
+MARGIN = 0.05
 _MOST_CASES = 5
 _MOST_REASONS = 3
 

@@ -1,0 +1,85 @@
+"""A report as one HTML page, which has no script and makes no request. All that it quotes is text."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from itertools import takewhile
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from agency import Message
+from agency._util.text import as_lines, format_usd, one_line, printable
+from agency.evals._chart import cost_axis
+from agency.evals._records import Trial
+from agency.evals._text import MARGIN, choice
+from agency.messages import attachment_note
+
+_DIFFER = "Cases on which the agents differ"
+_UNSCORED = "Cases that lack a score"
+_SHORT = "Cases that were not passed"
+_PASSED = "Cases that were passed"
+
+
+def render(report: Any, baseline: Any = None) -> str:
+    """Return the page of a `Report`. That class imports this module, so it cannot be named here."""
+    trials: dict[str, list[Trial]] = {case.id: [] for case in report.cases}
+    for trial in report.trials:
+        trials[trial.case].append(trial)
+    groups: dict[str, list[Any]] = {_DIFFER: [], _UNSCORED: [], _SHORT: [], _PASSED: []}
+    for case in report.cases:
+        means = {score: _means(trials[case.id], score) for score in report.scores}
+        groups[_group(trials[case.id], means)].append((case, trials[case.id], means))
+
+    estimates = {
+        score: {a: report.score(a, score, partial=True) for a in report.agents if report.by_case(a, score)}
+        for score in report.scores
+    }
+    has_choice = report.complete and len(report.agents) > 1
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"lines": as_lines, "one_line": one_line, "note": attachment_note, "usd": _dollars}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    page = template.render(
+        report=report,
+        unscored=Counter(trial.unscored for trial in report.trials if trial.unscored is not None),
+        failed=Counter(t.agent for t in report.trials if t.error is not None and t.unscored is None),
+        comparisons=report.comparisons(),
+        against_baseline=[] if baseline is None else report.comparisons(baseline),
+        choices=[choice(report, score, MARGIN) for score in report.scores if has_choice],
+        estimates=estimates,
+        axes={score: cost_axis(report, list(scored)) for score, scored in estimates.items() if scored},
+        systems={name: _system_messages(report.trials, name) for name in report.agents},
+        groups=groups,
+    )
+    return printable(page)
+
+
+def _means(trials: Sequence[Trial], score: str) -> dict[str, float]:
+    """Return the mean of each agent's repeats of one case. An agent with no score is left out."""
+    values: dict[str, list[float]] = {}
+    for trial in trials:
+        if (value := trial.scores[score].value) is not None:
+            values.setdefault(trial.agent, []).append(value)
+    return {agent: round(fmean(repeats), 12) for agent, repeats in values.items()}
+
+
+def _group(trials: Sequence[Trial], means: Mapping[str, Mapping[str, float]]) -> str:
+    distinct = [set(by_agent.values()) for by_agent in means.values()]
+    if any(len(values) > 1 for values in distinct):
+        return _DIFFER
+    if any(trial.unscored is not None for trial in trials):
+        return _UNSCORED
+    return _PASSED if all(values == {1} for values in distinct) else _SHORT
+
+
+def _system_messages(trials: Sequence[Trial], agent: str) -> tuple[Message, ...]:
+    """Return what an agent's histories start with. The page shows that once, and not for each case."""
+    history = next((trial.messages for trial in trials if trial.agent == agent and trial.messages), ())
+    return tuple(takewhile(lambda message: message.role == "system", history))
+
+
+def _dollars(usd: float | None) -> str:
+    return "unknown" if usd is None else format_usd(usd) if usd else "$0"
