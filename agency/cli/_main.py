@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from agency.cli import _chat, _map, _micro, _program, _react, _society, _tasks, _undo, _web, _worker
+from agency.cli import _chat, _eval, _map, _micro, _program, _react, _society, _tasks, _undo, _web, _worker
 from agency.cli._script import run_script
 
 _COMMANDS = {
     "chat": _chat,
     "map": _map,
+    "eval": _eval,
     "worker": _worker,
     "react": _react,
     "tasks": _tasks,

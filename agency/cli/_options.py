@@ -34,8 +34,12 @@ TASK_QUEUE = "agency"
 TRIM_TO = 0.75  # A memory that dropped a message at every step would never hit the prompt cache.
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="provider:model (default: $AGENCY_MODEL, else a tiny local model)")
+def add_model_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    model = "provider:model (default: $AGENCY_MODEL, else a tiny local model)"
+    if several:
+        parser.add_argument("--model", action="append", help=f"{model}; repeat it to compare several")
+    else:
+        parser.add_argument("--model", help=model)
     parser.add_argument("--base-url", metavar="URL", help="the server to use in place of the provider's own")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the limit on one reply")
     parser.add_argument("--temperature", type=float, metavar="T", help="how freely the model samples")

@@ -23,13 +23,13 @@ from agency._util.checks import check_number
 from agency._util.fields import without_unset
 from agency.cli._options import check_counts, model_options, open_provider
 from agency.cli._own_agent import open_agent
-from agency.providers._base import Provider
 from agency.wrappers._base import close
 
 
-def check_priced(provider: Provider, arguments: argparse.Namespace) -> None:
-    if arguments.budget is not None and describe(provider).backend.price(Request(), Usage(1, 1)) is None:
-        raise ValueError(f"No price is known for {provider.model}, so --budget cannot be kept.")
+def check_priced(client: Client, arguments: argparse.Namespace) -> None:
+    backend = describe(client).backend
+    if arguments.budget is not None and backend.price(Request(), Usage(1, 1)) is None:
+        raise ValueError(f"No price is known for {backend.model}, so --budget cannot be kept.")
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -55,18 +55,18 @@ def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default"
     return Cached(client, DiskCache(arguments.cache)) if arguments.cache else client
 
 
-def row_agent(client: Client, system: str | None, options: Options) -> Agent:
-    agent = Agent("map", client=client, **options)
+def row_agent(client: Client, system: str | None, options: Options, name: str = "map") -> Agent:
+    agent = Agent(name, client=client, **options)
     if system:
         agent.system(system)
     return agent
 
 
 @asynccontextmanager
-async def open_row_agent(arguments: argparse.Namespace) -> AsyncIterator[Agent]:
+async def open_row_agent(arguments: argparse.Namespace, name: str = "map") -> AsyncIterator[Agent]:
     """Give the agent of `--agent` with the flags' additions, or else the one that the flags describe."""
     if arguments.agent:
-        async with open_agent("map", arguments, adds_tools=False) as own:
+        async with open_agent(name, arguments, adds_tools=False) as own:
             client = own.config.client
             requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
             if requests or tokens:
@@ -81,6 +81,6 @@ async def open_row_agent(arguments: argparse.Namespace) -> AsyncIterator[Agent]:
     only_looks = arguments.dry_run or arguments.cancel  # It then makes no folder for --cache.
     client = provider if only_looks else wrapped(provider, arguments)
     try:
-        yield row_agent(client, arguments.system, model_options(arguments, provider))
+        yield row_agent(client, arguments.system, model_options(arguments, provider), name)
     finally:
         await close(client)
