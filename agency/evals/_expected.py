@@ -33,8 +33,8 @@ class Expected:
         is_object = isinstance(_parsed(case[column]), dict)
         if self._fields and not is_object and self._field(self._fields) is None:
             raise ValueError(
-                f"The schema has no field {self._column!r} to compare with that column. Give one of its fields "
-                f"and the column the same name. Its fields are: {', '.join(self._fields)}."
+                f"The schema has no field {self._column!r} to compare with that column. Give one of its "
+                f"fields and the column the same name. Its fields are: {', '.join(self._fields)}."
             )
 
     def __call__(self, case: Mapping[str, Any], value: Any) -> Grade:

@@ -40,7 +40,12 @@ def render(report: Any, baseline: Any = None) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"lines": as_lines, "one_line": one_line, "note": attachment_note, "usd": _dollars}
+    environment.filters |= {
+        "lines": as_lines,
+        "one_line": one_line,
+        "transcript": _transcript,
+        "usd": _dollars,
+    }
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     page = template.render(
         report=report,
@@ -79,6 +84,23 @@ def _system_messages(trials: Sequence[Trial], agent: str) -> tuple[Message, ...]
     """Return what an agent's histories start with. The page shows that once, and not for each case."""
     history = next((trial.messages for trial in trials if trial.agent == agent and trial.messages), ())
     return tuple(takewhile(lambda message: message.role == "system", history))
+
+
+def _transcript(messages: Sequence[Message], shown: Sequence[Message] = ()) -> str:
+    """Write messages for a person, without a start that is `shown` already. Only a role begins a line."""
+    lines = []
+    for message in messages[len(shown) :] if messages[: len(shown)] == shown else messages:
+        about = filter(None, [message.origin, message.tool_call_id, "failed" * message.is_error])
+        parts = [
+            message.reasoning and f"[thinking] {message.reasoning}",
+            message.text,
+            *map(attachment_note, message.attachments),
+            *(f"[call {call.id}] {call.name}({call.arguments})" for call in message.tool_calls),
+            *(f"[source] {as_lines(source.to_dict())}" for source in message.citations),
+        ]
+        text = ", ".join([message.role, *about]) + ": " + "\n".join(filter(None, parts))
+        lines.append(text.replace("\n", "\n    "))
+    return "\n".join(lines)
 
 
 def _dollars(usd: float | None) -> str:

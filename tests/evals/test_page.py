@@ -84,6 +84,23 @@ def test_all_that_the_page_quotes_is_text():
     assert "[not shown: application/pdf, 4 bytes]" in page.text
 
 
+def test_a_large_report_has_every_answer_in_few_elements():
+    one = hostile_report()
+    cases = [replace(one.cases[0], id=str(n)) for n in range(700)]
+    trials = [
+        replace(trial, case=case.id, messages=trial.messages[3:]) for case in cases for trial in one.trials
+    ]
+    html = render(replace(one, cases=cases, trials=trials))
+    assert [html.count(f"{place}:&#34;") for place in ("answer", "reason", "error", "result")] == [
+        700,
+        700,
+        700,
+        2100,
+    ]
+    assert "<script" not in html
+    assert html.count("</") < 4 * len(trials)
+
+
 def test_incompleteness_comes_first_and_then_the_cases_that_differ():
     text = Parsed(render(report_of({"a": [1, 0, None, 1], "b": [1, 0, 1, 0]})).partition("<body>")[2]).text
     assert text.strip().startswith("Incomplete: 1 of 8 trials lack a score")
@@ -143,12 +160,13 @@ async def test_in_a_browser_hostile_text_does_nothing_and_no_label_is_covered_or
             assert await page.locator("script, img, body meta").count() == 0
             assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
+        await page.set_viewport_size({"width": 600, "height": 700})  # The narrowest that shows the names.
         boxes = [
             await label.bounding_box()
             for label in await page.locator("figure :is(text, .agent, .axis)").all()
         ]
         assert len(boxes) > 8
-        assert all(0 <= box["x"] <= 360 - box["width"] for box in boxes)
+        assert all(0 <= box["x"] <= 600 - box["width"] for box in boxes)
         for a, b in combinations(boxes, 2):
             sides = (("x", "width"), ("y", "height"))
             assert any(min(a[at] + a[size], b[at] + b[size]) - max(a[at], b[at]) < 1 for at, size in sides)
