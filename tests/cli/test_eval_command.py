@@ -53,7 +53,7 @@ def run_eval(server, *flags, cases="cases.csv", scores=("--expect", "answer")):
 
 def test_models_are_compared_and_the_report_is_written_in_each_form(server):
     done = run_eval(server, *BOTH, "--out", "r.json", "--out", "new/r.html", "--out", "r.csv")
-    verdict = f"{BAD} against {GOOD}, correct: worse on 8 cases"
+    verdict = f"{BAD} against {GOOD}, match: worse on 8 cases"
     assert (done.returncode, done.stderr) == (0, "")
     assert verdict in done.stdout
     assert verdict in Path("new/r.html").read_text(encoding="utf-8")
@@ -99,7 +99,7 @@ def test_the_judge_has_its_own_model_and_none_of_the_agents_options(server):
     assert not {"max_tokens", "temperature"} & judged.keys()
     assert "It is Q0." in judged["messages"][0]["content"]
     [trial] = Report.load("r.json").trials
-    assert {name: grade.value for name, grade in trial.scores.items()} == {"correct": 1, "judge": 1}
+    assert {name: grade.value for name, grade in trial.scores.items()} == {"match": 1, "judge": 1}
 
 
 def test_repeats_are_asked_apart_and_a_cache_answers_the_next_run(server):
@@ -219,8 +219,8 @@ def test_a_baseline_of_one_agent_stands_for_another_model(server):
     ("then", "now", "message"),
     [
         (BOTH, [*BOTH[:2], "--model", "openai:new"], "no agent 'new'"),
-        ([], JUDGE, "Its scores are ['correct']"),
-        (JUDGE, [], "Its scores are ['correct', 'judge']"),
+        ([], JUDGE, "Its scores are ['match']"),
+        (JUDGE, [], "Its scores are ['match', 'judge']"),
         (["--limit", "1"], [], "It lacks 7 of this run's 8 cases"),
         ([], ["--limit", "1"], "has 7 others"),
         (["--budget", "0"], [], "It is incomplete"),

@@ -69,9 +69,9 @@ async def run(arguments: argparse.Namespace) -> int:
     baseline = Report.load(arguments.baseline) if arguments.baseline else None
     scores: dict[str, Any] = {}
     if arguments.expect is not None:
-        scores["correct"] = Expected(arguments.expect, schema)
+        scores["match"] = Expected(arguments.expect, schema)
         for case, row in cases:
-            scores["correct"].check(case.key, row.cells)
+            scores["match"].check(case.key, row.cells)
 
     async with AsyncExitStack() as stack:
         opened = Agents(arguments, stack)
