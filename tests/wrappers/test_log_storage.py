@@ -186,3 +186,15 @@ async def test_forked_processes_share_a_file_while_one_deletes_and_none_closes_i
         "parent": 80,
     }
     assert [call.body["messages"][0]["text"] for call in calls] == ["Shared. " * 100] * 160
+
+
+async def test_a_history_waits_for_the_file_only_once(path, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_BYTES_WAITING", 1_000_000)
+    async with Logged(ScriptedClient(default="Hi"), path) as client:
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            agent = asking(client, text_of(1, 200_000))
+            for _ in range(30):
+                agent.listen("More")
+                await agent.respond()
+    assert count(path, "log_calls") == 30

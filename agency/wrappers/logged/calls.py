@@ -1,16 +1,26 @@
 """Finding the turn that a call belongs to, and queueing its attempts and its end."""
 
+import json
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from agency._calls.attempt import Attempt
+from agency._calls.attempt import Attempt, Exchange
+from agency._calls.backend import Backend
 from agency._calls.recorder import Recorder, TurnLabel, new_label
 from agency._calls.scope import recorded, recorders_around
+from agency._util.headers import masked, secrets_in
+from agency._util.text import fix_surrogates
+from agency.errors import AgencyError, Paused
 from agency.record import Purpose
-from agency.wrappers.logged.entries import Call, Correction, End, describe_error, outcome_of, secrets_of
+from agency.wrappers.logged.entries import Call, Correction, End
+from agency.wrappers.logged.pieces import NewPieces
 from agency.wrappers.logged.writer import Writer
+
+# As the providers write JSON, since only equal bytes are stored once.
+_encode = json.JSONEncoder(
+    separators=(",", ":"), ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>"
+).encode
 
 
 def logged_call(writer: Writer) -> AbstractContextManager[object]:
@@ -52,8 +62,13 @@ class _Ending:
         self._turns = turns
 
     def __call__(self, error: BaseException | None) -> None:
-        outcome = outcome_of(error)
-        text = describe_error(error, self.secrets) if error is not None and outcome == "failed" else None
+        outcome, text = "ok", None
+        if isinstance(error, Paused):
+            outcome = "paused"
+        elif isinstance(error, Exception):
+            outcome, text = "failed", _describe(error, self.secrets)
+        elif error is not None:
+            outcome = "cancelled"
         self.writer.add(End(self._turns, max(0.0, time.time() - self._turns[0].started), outcome, text))
 
 
@@ -72,17 +87,48 @@ class _CallLog:
     def add(self, attempt: Attempt) -> None:
         if attempt.exchange is None:
             return
-        request, body, result, partial = attempt.exchange
-        params = attempt.backend.params_for(request)
-        secrets = secrets_of(params) if params else []
-        for ending in self.endings if secrets else ():
-            ending.secrets = ending.secrets.union(secrets)
-        kept: Any = result
-        if isinstance(result, BaseException):  # Its traceback holds the whole turn.
-            kept = {"error": describe_error(result, secrets), "partial": partial}
+        # Folding here, and not on the writer's thread, means that the queue never holds a history twice, and
+        # that the thread's work for a call does not grow with the history. So it keeps up with any load.
+        pieces = NewPieces()
+        try:
+            body, result = map(pieces.fold, self._texts(attempt.backend, attempt.exchange))
+        except Exception as error:  # A user's client may take and return anything.
+            self.writer.warn(f"has left out a call that is not JSON ({type(error).__name__})")
+            return
         attempt.on_change += (self._correct,)
-        sent = request if body is None else body
-        self.writer.add(Call(self._turns, self._agent, self._purpose, attempt, sent, kept, secrets))
+        self.writer.add(Call(self._turns, self._agent, self._purpose, attempt, body, result), pieces)
+
+    def _texts(self, backend: Backend, exchange: Exchange) -> tuple[bytes, bytes]:
+        """Return the JSON of the body and of the result, with no key in either."""
+        body, result = _body(backend, exchange), exchange.result
+        params = backend.params_for(exchange.request)
+        secrets = [*secrets_in(params)] if params else []
+        if secrets:
+            body = masked(body.decode(), [_to_json(secret)[1:-1].decode() for secret in secrets]).encode()
+            for ending in self.endings:
+                ending.secrets = ending.secrets.union(secrets)
+        if isinstance(result, BaseException):
+            return body, _to_json({"error": _describe(result, secrets), "partial": exchange.partial})
+        return body, _to_json({"reply": result.to_dict(), "id": result.id})
 
     def _correct(self, attempt: Attempt) -> None:
         self.writer.add(Correction(self._turns[0], self._agent, self._purpose, attempt))
+
+
+def _body(backend: Backend, exchange: Exchange) -> bytes:
+    """Return what was sent. For a cache hit it is what the provider would have sent."""
+    body = exchange.body
+    if body is None and backend.is_ours and backend.preview is not None:
+        with suppress(AgencyError):  # The attempt may have failed because its request has no body.
+            _, body = backend.preview(exchange.request)
+    return body if isinstance(body, bytes) else _to_json(body or exchange.request.to_dict())
+
+
+def _to_json(value: object) -> bytes:
+    return fix_surrogates(_encode(value)).encode()
+
+
+def _describe(error: BaseException, secrets: Iterable[str]) -> str:
+    """Only our own errors give their text, since that of any other may hold a key."""
+    text = masked(fix_surrogates(str(error)), secrets) if isinstance(error, AgencyError) else ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

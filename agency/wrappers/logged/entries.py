@@ -2,21 +2,17 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from agency._calls.attempt import Attempt
 from agency._calls.recorder import TurnLabel
 from agency._storage.sqlite import insert_rows, transaction
-from agency._util.headers import masked, secrets_in
 from agency._util.text import fix_surrogates
-from agency.client import Reply, Request
-from agency.errors import AgencyError, Paused
 from agency.record import Purpose
 from agency.wrappers.logged.pieces import NewPieces
 
-_to_json = json.JSONEncoder(separators=(",", ":"), default=repr, check_circular=False).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 _ADD_TURNS = """
 INSERT INTO log_turns VALUES {} ON CONFLICT (id) DO UPDATE
@@ -34,18 +30,17 @@ class Call(NamedTuple):
         turns: Its turn, and those around that one, innermost first.
         agent: For an attempt that no recorder has named yet, as behind a `Cached`.
         purpose: Likewise.
-        body: What was sent, or the request if the provider made no body.
-        result: The reply, or the JSON fields of a failure.
-        secrets: The keys in the request's `params`.
+        attempt: It is priced when it is written.
+        body: What was sent, folded.
+        result: The reply or the failure, folded.
     """
 
     turns: Sequence[TurnLabel]
     agent: str
     purpose: Purpose | None
     attempt: Attempt
-    body: bytes | Mapping[str, Any] | Request
-    result: Reply | dict[str, str]
-    secrets: Sequence[str]
+    body: bytes
+    result: bytes
 
 
 class Correction(NamedTuple):
@@ -69,63 +64,30 @@ class End(NamedTuple):
 Entry = Call | Correction | End
 
 
-def secrets_of(params: Mapping[str, Any]) -> list[str]:
-    """Return the keys in `params`, as they are and as JSON writes them."""
-    return [form for secret in secrets_in(params) for form in (secret, _to_json(secret)[1:-1])]
-
-
-def describe_error(error: BaseException, secrets: Iterable[str]) -> str:
-    """Only our own errors give their text, since that of any other may hold a key."""
-    text = masked(fix_surrogates(str(error)), secrets) if isinstance(error, AgencyError) else ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def outcome_of(error: BaseException | None) -> str:
-    if error is None:
-        return "ok"
-    if isinstance(error, Paused):
-        return "paused"
-    return "failed" if isinstance(error, Exception) else "cancelled"
-
-
-class Rows:
-    """The rows of some entries, which are written in one transaction."""
-
-    def __init__(self) -> None:
-        self._pieces = NewPieces()
-        self._turns: dict[str, tuple[Any, ...]] = {}
-        self._calls: list[tuple[Any, ...]] = []
-        self._corrections: list[tuple[Any, ...]] = []
-
-    def add(self, entry: Entry) -> None:
+def write_entries(database: sqlite3.Connection, entries: Sequence[Entry], pieces: NewPieces) -> None:
+    """Write the entries in one transaction. Each brings its turns, in case they have just been deleted."""
+    turns: dict[str, tuple[Any, ...]] = {}
+    calls, corrections = [], []
+    for entry in entries:
         if isinstance(entry, Correction):
-            self._corrections.append((_record(entry), entry.turn.id, entry.attempt.sent_at))
-            return
-        turns = entry.turns
-        for depth, turn in enumerate(turns):
-            if turn.id not in self._turns:
-                self._turns[turn.id] = (*_turn_columns(turns[depth:]), None, "unfinished", None)
+            corrections.append((_record(entry), entry.turn.id, entry.attempt.sent_at))
+            continue
+        for depth, turn in enumerate(entry.turns):
+            if turn.id not in turns:
+                turns[turn.id] = (*_turn_columns(entry.turns[depth:]), None, "unfinished", None)
+        turn_id = entry.turns[0].id
         if isinstance(entry, End):
-            self._turns[turns[0].id] = (*self._turns[turns[0].id][:-3], *entry[1:])
-            return
-        attempt, body = entry.attempt, _body(entry)
-        if entry.secrets:
-            body = masked(body.decode(), entry.secrets).encode()
-        result: Any = entry.result
-        if not isinstance(result, dict):
-            result = {"reply": result.to_dict(), "id": result.id}
-        # A client of the user's own may have a password in its endpoint.
-        endpoint = attempt.backend.endpoint if attempt.backend.is_ours else None
-        texts = self._pieces.fold(body), self._pieces.fold(_to_json(result).encode())
-        self._calls.append((turns[0].id, attempt.sent_at, endpoint, _record(entry), *texts))
-
-    def write(self, database: sqlite3.Connection) -> None:
-        with transaction(database):
-            insert_rows(database, _ADD_TURNS, list(self._turns.values()))
-            insert_rows(database, _ADD_CALLS, self._calls)
-            self._pieces.store(database, [text for row in self._calls for text in row[-2:]])
-            for row in self._corrections:
-                database.execute(_SET_RECORD, row).close()
+            turns[turn_id] = (*turns[turn_id][:-3], entry.seconds, entry.outcome, entry.error)
+        else:
+            # A client of the user's own may have a password in its endpoint.
+            endpoint = entry.attempt.backend.endpoint if entry.attempt.backend.is_ours else None
+            calls.append((turn_id, entry.attempt.sent_at, endpoint, _record(entry), entry.body, entry.result))
+    with transaction(database):
+        insert_rows(database, _ADD_TURNS, list(turns.values()))
+        insert_rows(database, _ADD_CALLS, calls)
+        pieces.store(database, [text for *_, body, result in calls for text in (body, result)])
+        for row in corrections:
+            database.execute(_SET_RECORD, row).close()
 
 
 def _turn_columns(turns: Sequence[TurnLabel]) -> tuple[Any, ...]:
@@ -140,18 +102,3 @@ def _record(entry: Call | Correction) -> str:
     record = entry.attempt.record().to_dict()
     record["agent"], record["purpose"] = record["agent"] or entry.agent, entry.purpose or record["purpose"]
     return _to_json(record)
-
-
-def _body(call: Call) -> bytes:
-    """Return what was sent. For a cache hit it is what the provider would have sent."""
-    body, backend = call.body, call.attempt.backend
-    if isinstance(body, Request) and backend.is_ours and backend.preview is not None:
-        with suppress(AgencyError):  # The attempt may have failed because it has no body.
-            _, body = backend.preview(body)
-    if isinstance(body, bytes):
-        return body
-    # The providers write text unescaped, and only equal bytes are stored once.
-    fields = body.to_dict() if isinstance(body, Request) else body
-    return fix_surrogates(
-        json.dumps(fields, separators=(",", ":"), ensure_ascii=False, default=repr)
-    ).encode()

@@ -46,6 +46,16 @@ class NewPieces:
         text = text.replace(b'[{"', b'[\0{"').replace(b'},{"', b'}\0,{"').replace(b"}]", b"}\0]")
         return self._join(text.split(_CUT), self._add_message)
 
+    def absorb(self, other: "NewPieces") -> int:
+        """Take in the other's pieces, and return the bytes of those that were not here."""
+        added = 0
+        for own, others in ((self._pieces, other._pieces), (self._messages, other._messages)):  # noqa: SLF001
+            for name in others:
+                if name not in own:
+                    own[name] = others[name]
+                    added += len(others[name])
+        return added
+
     def store(self, database: sqlite3.Connection, folded: Iterable[bytes]) -> None:
         """Count the references in these texts, and add the pieces that the database lacks."""
         while uses := _references(folded):

@@ -8,16 +8,16 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agency._calls.recorder import first_id_at
 from agency._runtime.forks import after_fork
 from agency._storage.sqlite import empty_wal
-from agency.wrappers.logged.entries import Call, Entry, Rows
+from agency.wrappers.logged.entries import Entry, write_entries
+from agency.wrappers.logged.pieces import NewPieces
 from agency.wrappers.logged.tables import delete_some_turns, open_log
 
 logger = logging.getLogger("agency.wrappers.logged")
@@ -25,11 +25,20 @@ logger = logging.getLogger("agency.wrappers.logged")
 _GATHER_SECONDS = 0.05  # A transaction costs more than all the rest of an entry, so entries share one.
 _SECONDS_BETWEEN_PRUNES = 600
 _SECONDS_BETWEEN_WARNINGS = 60
-_ENTRY_BYTES = 4096  # A guess at the memory of an entry without its body.
+_ENTRY_BYTES = 4096  # A guess at the memory of an entry without its pieces.
 _MOST_BYTES_WAITING = 256 * 2**20
-_MOST_BYTES_AT_ONCE = 8 * 2**20
+_ENTRIES_AT_ONCE = 512  # Other processes cannot write during a transaction.
 
 _writers: "weakref.WeakValueDictionary[int, Writer]" = weakref.WeakValueDictionary()
+
+
+@dataclass
+class _Batch:
+    """Entries that wait together, with the pieces of their texts and the bytes that they take."""
+
+    entries: list[Entry] = field(default_factory=list)
+    pieces: NewPieces = field(default_factory=NewPieces)
+    size: int = 0
 
 
 class Writer:
@@ -47,17 +56,23 @@ class Writer:
         if keep_days is not None:
             self._schedule()
 
-    def add(self, entry: Entry) -> None:
-        size = _size(entry)
+    def add(self, entry: Entry, pieces: NewPieces | None = None) -> None:
         with self._lock:
-            has_room = self._bytes < _MOST_BYTES_WAITING
+            has_room = self._gathering.size + self._writing.size < _MOST_BYTES_WAITING
             if has_room:
-                self._entries.append(entry)
-                self._bytes += size
+                self._gathering.entries.append(entry)
+                self._gathering.size += _ENTRY_BYTES + (
+                    self._gathering.pieces.absorb(pieces) if pieces else 0
+                )
         if not has_room:
-            self._warn("has fallen too far behind, and is leaving out calls")
+            self.warn("has fallen too far behind, and is leaving out calls")
         if not self._is_scheduled:
             self._schedule()
+
+    def warn(self, problem: str) -> None:
+        if time.monotonic() >= self._next_warning.get(problem, -math.inf):
+            self._next_warning[problem] = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            logger.warning("The log %s %s.", self.path, problem)
 
     async def flush(self) -> None:
         """Try once to write all that is queued."""
@@ -70,8 +85,7 @@ class Writer:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may end a turn while its thread holds this.
-        self._entries: deque[Entry] = deque()
-        self._bytes = 0
+        self._gathering, self._writing = _Batch(), _Batch()
         self._is_scheduled = False
 
     def _schedule(self) -> None:
@@ -94,32 +108,23 @@ class Writer:
             self._prune(database, first_id_at(time.time() - self._keep_days * 86_400))
 
     def _write_queued(self, database: sqlite3.Connection) -> None:
-        left = len(self._entries)  # Later entries schedule a job of their own, so a flush always ends.
-        while left:
-            entries: list[Entry] = []
-            size = 0
-            while len(entries) < left and size < _MOST_BYTES_AT_ONCE:
-                entries.append(self._entries.popleft())
-                size += _size(entries[-1])
-            try:
-                self._rows(entries).write(database)
-            except sqlite3.OperationalError:  # The file is locked or the disk is full, which may pass.
-                self._entries.extendleft(reversed(entries))
-                size = 0
-                raise
-            finally:
-                with self._lock:
-                    self._bytes -= size
-            left -= len(entries)
+        """Write what a failure has left, and then what has gathered. Later entries get a job of their own."""
+        self._write_batch(database)
+        with self._lock:
+            self._writing, self._gathering = self._gathering, _Batch()
+        self._write_batch(database)
 
-    def _rows(self, entries: Sequence[Entry]) -> Rows:
-        rows = Rows()
-        for entry in entries:
+    def _write_batch(self, database: sqlite3.Connection) -> None:
+        entries = self._writing.entries
+        while entries:
             try:
-                rows.add(entry)
-            except Exception as error:  # A user's client may have returned anything.
-                self._warn(f"has left out a call that it could not write ({type(error).__name__})")
-        return rows
+                write_entries(database, entries[:_ENTRIES_AT_ONCE], self._writing.pieces)
+            except sqlite3.OperationalError:  # The file is locked or the disk is full, which may pass.
+                raise
+            except Exception as error:
+                self.warn(f"has left out calls that it could not write ({error})")
+            del entries[:_ENTRIES_AT_ONCE]
+        self._writing = _Batch()
 
     def _prune(self, database: sqlite3.Connection, first_id_kept: str) -> None:
         has_deleted = False
@@ -136,12 +141,7 @@ class Writer:
 
     def _note_failure(self, error: BaseException) -> None:
         self._is_scheduled = False
-        self._warn(f"cannot be written ({error}). The next call tries again")
-
-    def _warn(self, problem: str) -> None:
-        if time.monotonic() >= self._next_warning.get(problem, -math.inf):
-            self._next_warning[problem] = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            logger.warning("The log %s %s.", self.path, problem)
+        self.warn(f"cannot be written ({error}). The next call tries again")
 
 
 async def flush_writers(path: Path | None) -> None:
@@ -149,9 +149,3 @@ async def flush_writers(path: Path | None) -> None:
     for reference in _writers.valuerefs():  # Unlike a loop over the values, this is safe among threads.
         if (writer := reference()) is not None and writer.path == path:
             await writer.flush()
-
-
-def _size(entry: Entry) -> int:
-    if isinstance(entry, Call) and isinstance(entry.body, bytes):
-        return _ENTRY_BYTES + len(entry.body)
-    return _ENTRY_BYTES
