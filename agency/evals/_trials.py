@@ -15,6 +15,7 @@ from agency._util.checks import as_bool
 from agency.bulk import _stray_cancellation_as_error
 from agency.evals._cases import Cells, answer_as_json
 from agency.evals._records import Grade, Trial
+from agency.tables._answers import error_text
 
 Answerer = Agent | Callable[[Any, str], Awaitable[Any]]
 Score = Callable[[Any, Any], Any]
@@ -118,4 +119,6 @@ def _checked(given: Any) -> Grade:
 
 
 def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    """A reply that was cut or did not fit is in no history, so its text goes here."""
+    has_reply = isinstance(error, errors.OutputError) and error.text
+    return f"{type(error).__name__}: {error_text(error) if has_reply else error}".removesuffix(": ")
