@@ -1,11 +1,14 @@
 """The check that a baseline can fail a run, which `agency eval` makes before it spends."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from agency.evals._records import Case
 from agency.evals._report import Report
 
 
-def mismatch(baseline: Report, agents: Collection[str], scores: Collection[str], ids: set[str]) -> str | None:
+def mismatch(
+    baseline: Report, agents: Collection[str], scores: Collection[str], cases: Sequence[Case]
+) -> str | None:
     """Return why some agent, score or case would be compared with nothing, if one would."""
     if not baseline.complete:
         return "It is incomplete."
@@ -13,9 +16,12 @@ def mismatch(baseline: Report, agents: Collection[str], scores: Collection[str],
         return f"It has no agent {new[0]!r}. Its agents are {list(baseline.agents)}."
     if set(scores) != set(baseline.scores):
         return f"Its scores are {list(baseline.scores)}, and this run's are {list(scores)}."
-    if ids != (old := {case.id for case in baseline.cases}):
+    old, ours = {case.id for case in baseline.cases}, {case.id for case in cases}
+    if added := [case.key for case in cases if case.id not in old]:
         return (
-            f"It lacks {len(ids - old)} of this run's {len(ids)} cases, and has {len(old - ids)} others. "
-            "A change to any cell makes a new case."
+            f"It lacks {len(added)} of this run's {len(cases)} cases, the first being case {added[0]}. A change "
+            "to any cell or column makes a new case."
         )
+    if gone := [case.key for case in baseline.cases if case.id not in ours]:
+        return f"This run lacks {len(gone)} of its cases, the first being case {gone[0]}."
     return None

@@ -140,6 +140,12 @@ def test_a_schemas_field_is_compared_with_the_column_of_its_name(server):
     assert Report.load("r.json").score(GOOD).mean == 1
 
 
+def test_a_cut_reply_counts_against_its_agent_and_its_text_is_on_the_page(server):
+    server.add(said("Well, to begin", finish="length"))
+    assert run_eval(server, "--limit", "1", "--out", "r.html").returncode == 0
+    assert "It was: Well, to begin" in Path("r.html").read_text(encoding="utf-8")
+
+
 def test_the_cases_are_read_with_the_flags_of_map(server):
     Path("cases.csv").write_text("id;question;answer\nx1;café;CAFÉ\n", encoding="cp1252")
     run_eval(server, "--encoding", "cp1252", "--key", "id", "--out", "r.json")
@@ -221,8 +227,8 @@ def test_a_baseline_of_one_agent_stands_for_another_model(server):
         (BOTH, [*BOTH[:2], "--model", "openai:new"], "no agent 'new'"),
         ([], JUDGE, "Its scores are ['match']"),
         (JUDGE, [], "Its scores are ['match', 'judge']"),
-        (["--limit", "1"], [], "It lacks 7 of this run's 8 cases"),
-        ([], ["--limit", "1"], "has 7 others"),
+        (["--limit", "1"], [], "It lacks 7 of this run's 8 cases, the first being case 2"),
+        ([], ["--limit", "1"], "This run lacks 7 of its cases"),
         (["--budget", "0"], [], "It is incomplete"),
     ],
 )

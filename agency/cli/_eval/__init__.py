@@ -78,7 +78,7 @@ async def run(arguments: argparse.Namespace) -> int:
         agents = await opened.to_compare()
         if arguments.judge is not None:
             scores["judge"] = judge(await opened.judge(), arguments.judge)
-        if baseline and (why := mismatch(baseline, agents, scores, {case.id for case, _ in cases})):
+        if baseline and (why := mismatch(baseline, agents, scores, [case for case, _ in cases])):
             raise ValueError(
                 f"Cannot compare with {arguments.baseline}. {why} To make a new baseline, run this with "
                 f"--out {arguments.baseline} in place of --baseline."
