@@ -37,7 +37,8 @@ def titled_blocks(page):
 
 def commands(page):
     """Return the words after `agency` in each of a page's shell lines."""
-    lines = re.findall(r"(?:^|\| )agency (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    text = "".join(blocks(page, "sh")).replace("\\\n", "")
+    lines = re.findall(r"(?:^|\| )agency (.*)", text, re.MULTILINE)
     return [shlex.split(line, comments=True) for line in lines]
 
 
