@@ -19,8 +19,8 @@ def mismatch(
     old, ours = {case.id for case in baseline.cases}, {case.id for case in cases}
     if added := [case.key for case in cases if case.id not in old]:
         return (
-            f"It lacks {len(added)} of this run's {len(cases)} cases, the first being case {added[0]}. A change "
-            "to any cell or column makes a new case."
+            f"It lacks {len(added)} of this run's {len(cases)} cases, the first being case {added[0]}. "
+            "A change to any cell or column makes a new case."
         )
     if gone := [case.key for case in baseline.cases if case.id not in ours]:
         return f"This run lacks {len(gone)} of its cases, the first being case {gone[0]}."

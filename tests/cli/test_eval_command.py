@@ -133,6 +133,14 @@ def test_batches_are_kept_until_they_are_collected(server, monkeypatch):
     assert list(Path(".agency/eval").glob("*.db*")) == []
 
 
+@pytest.mark.slow
+def test_all_models_systems_and_repeats_go_in_batches(server):
+    flags = [*BOTH, "--system", "a", "--system", "Err.", "--repeats", "2", "--limit", "2", "--out", "r.json"]
+    assert run_eval(server, "--batch", *flags).returncode == 0
+    report = Report.load("r.json")
+    assert (sum(server.batches), [report.score(name).mean for name in report.agents]) == (16, [1, 0, 0, 0])
+
+
 def test_a_schemas_field_is_compared_with_the_column_of_its_name(server):
     Path("s.json").write_text('{"type": "object", "properties": {"why": {}, "Answer": {}}}')
     server.add('{"why": "So.", "Answer": "q0"}')

@@ -3,6 +3,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from agency.cli._main import make_parser
 from agency.evals import Report
 
@@ -26,6 +28,7 @@ def test_two_prompts_are_compared_judged_and_kept_as_a_baseline(manual):
     assert [(each.other, each.cases) for each in run.names["comparisons"]] == [("new", 20)]
 
 
+@pytest.mark.slow
 def test_the_commands_compare_models_and_check_a_baseline(manual):
     compare, keep, check, local = commands("docs/evals.md")
     shutil.copy("examples/questions.csv", "cases.csv")
