@@ -5,8 +5,23 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from agency.cli import _chat, _eval, _map, _micro, _program, _react, _society, _tasks, _undo, _web, _worker
+from agency.cli import (
+    _chat,
+    _eval,
+    _log,
+    _map,
+    _micro,
+    _program,
+    _react,
+    _society,
+    _tasks,
+    _undo,
+    _web,
+    _worker,
+)
+from agency.cli._log_flag import refuse_in_reach, refuse_other_uses
 from agency.cli._script import run_script
+from agency.cli._tools import DEFAULT_WORKSPACE
 
 _COMMANDS = {
     "chat": _chat,
@@ -20,6 +35,7 @@ _COMMANDS = {
     "micro": _micro,
     "web": _web,
     "undo": _undo,
+    "log": _log,
 }
 
 
@@ -36,6 +52,8 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     """Also read a text that comes after a path and a flag, which argparse leaves over."""
     parser = make_parser()
     arguments, rest = parser.parse_known_args(words)
+    if arguments.command == "log" and arguments.turn is None and rest and not rest[0].startswith("-"):
+        arguments.turn = rest.pop(0)
     if rest:
         end = rest.index("--") if "--" in rest else len(rest)
         has_unknown_flag = any(re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word) for word in rest[:end])
@@ -45,7 +63,16 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     return arguments
 
 
+async def run_command(arguments: argparse.Namespace) -> int:
+    if getattr(arguments, "log", None) is not None:  # Before the log's file is made.
+        refuse_other_uses(arguments)
+        if hasattr(arguments, "workspace"):
+            refuse_in_reach(arguments.log, [arguments.workspace or DEFAULT_WORKSPACE])
+    status: int = await _COMMANDS[arguments.command].run(arguments)
+    return status
+
+
 def main() -> None:
     """Run the `agency` command."""
     arguments = parse_arguments()
-    run_script(lambda: _COMMANDS[arguments.command].run(arguments))
+    run_script(lambda: run_command(arguments))

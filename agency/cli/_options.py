@@ -20,6 +20,7 @@ from agency import (
 from agency._calls.backend import describe
 from agency._storage.private import make_private_folder
 from agency._util.checks import check_count
+from agency.cli._log_flag import logged
 from agency.cli._script import open_model
 from agency.client import EFFORTS
 from agency.config import Memory
@@ -46,6 +47,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, several: bool = Fals
     parser.add_argument("--effort", choices=EFFORTS, help="how hard the model thinks")
     parser.add_argument("--cache", metavar="FOLDER", help="answer repeated requests from this folder")
     parser.add_argument("--budget", type=float, metavar="USD", help="spend no more than this")
+    parser.add_argument(
+        "--log", type=Path, metavar="FILE", help="keep each request and reply, for agency log"
+    )
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
@@ -145,7 +149,7 @@ def make_agent(
     if arguments.cache:
         client = Cached(client, DiskCache(arguments.cache))
     options.update(model_options(arguments, provider))
-    return Agent(name, client=client, **options)
+    return Agent(name, client=logged(client, arguments), **options)
 
 
 def open_provider(arguments: argparse.Namespace, **connection: Any) -> Provider:

@@ -13,6 +13,7 @@ from types import ModuleType
 from agency import Agent, Budget
 from agency._calls.scope import limited_by
 from agency._util.fields import without_unset
+from agency.cli._log_flag import logging_all_calls
 from agency.cli._options import flag, make_agent, make_memory
 from agency.wrappers._base import close
 
@@ -41,8 +42,9 @@ async def open_agent(name: str, arguments: argparse.Namespace, *, adds_tools: bo
         # A wrapper around the agent's client would miss the helpers and specialists that have other clients.
         limits.append(Budget(agent.config.client, usd=arguments.budget)._account)  # noqa: SLF001
     try:
-        with limited_by(*limits):
-            yield agent
+        async with logging_all_calls(agent, None if arguments.agent is None else arguments.log):
+            with limited_by(*limits):
+                yield agent
     finally:
         await close(agent.config.client)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from agency import Agent, Batched, Budget, Cached, Client, RateLimiting, Retrying, Traced
+from agency import Agent, Batched, Budget, Cached, Client, Logged, RateLimiting, Retrying, Traced
 from agency._calls.backend import describe
 from agency._storage.files import read_document, write_document
 from agency.tables._plan import Job, Plan
@@ -109,7 +109,7 @@ class JobBatches:
 
 def in_batches(client: Client, store: Path | None = None) -> tuple[Client, Batched]:
     """Return a copy of a stack with a `Batched` around its provider. The copy shares the stack's limits."""
-    if isinstance(client, Budget | Cached | RateLimiting | Retrying | Traced):
+    if isinstance(client, Budget | Cached | Logged | RateLimiting | Retrying | Traced):
         wrapper = copy.copy(client)
         wrapper.client, batched = in_batches(client.client, store)
         return wrapper, batched

@@ -15,7 +15,7 @@ import pytest
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowHistory
 from temporalio.worker import Replayer
 
-from agency import AgencyError, AuthError, BudgetError, RequestError
+from agency import AgencyError, AuthError, BudgetError, Log, RequestError
 from agency.cli import _map, _worker
 from agency.cli._main import make_parser
 from agency.cli._map import remote
@@ -109,6 +109,14 @@ def fleet(temporal_address, tmp_path, monkeypatch):
     made = Fleet(temporal_address)
     with made.server:
         yield made
+
+
+async def test_a_worker_logs_each_row(fleet):
+    async with fleet.worker("--log", "turns.db"):
+        assert await fleet.map() == 0
+    async with Log("turns.db") as log:
+        calls = [call for turn in await log.turns() for call in await log.calls(turn.id)]
+    assert sorted(call.reply.message.text for call in calls) == ["a", "b", "c"]
 
 
 async def test_three_workers_finish_a_job_within_their_quota_though_one_and_the_command_are_killed(

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
-from agency import ToolCall, Usage
+from agency import Log, ToolCall, Usage
 from agency.testing import Fault
 
-from support.helpers import calling, said, until
+from support.helpers import PATIENCE, calling, said, until
 from support.own_agent import write_shop
 from support.replies import IMAGE
 from support.small_mcp_server import small_server
@@ -22,6 +22,17 @@ ON_THE_MACHINE = ("--tools", "bash", "--real-machine")
 
 def sent(server):
     return [message["content"] for message in server.requests[-1].body["messages"]]
+
+
+async def test_the_page_s_turns_are_logged(web, server, tmp_path):
+    server.add("Four.")
+    await web.start("--log", str(tmp_path / "turns.db")).ready()
+    await web.ask(A, "2 + 2?", "Agent")
+    async with Log(tmp_path / "turns.db") as log, asyncio.timeout(PATIENCE):
+        while not (turns := await log.turns(conversation=A, failed=False)):
+            await asyncio.sleep(0.01)
+        [call] = await log.calls(turns[0].id)
+    assert (call.body, call.reply.message.text) == (server.requests[0].body, "Four.")
 
 
 async def test_a_cancelled_message_whose_image_is_refused_does_not_fail_the_next(web, server):

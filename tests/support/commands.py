@@ -10,14 +10,14 @@ from unittest.mock import patch
 
 import pytest
 
-from agency.cli._main import _COMMANDS, main, parse_arguments
+from agency.cli._main import main, parse_arguments, run_command
 
 
 async def command(*words, server=None):
     """Return the exit status. An error that the command would print is raised."""
     model = [] if server is None else ["--model", "openai:m", "--base-url", server.url]
     arguments = parse_arguments([*map(str, words), *model])
-    return await _COMMANDS[arguments.command].run(arguments)
+    return await run_command(arguments)
 
 
 def run_agency(*words, stdin="", cwd=".", env=None):

@@ -19,7 +19,15 @@ from agency.tables._job import TableJob
 from agency.tables._question import Question, history_of, model_of
 from agency.tables._sent import SentRows
 
-_WORKER_FLAGS = ("base_url", "cache", "budget", "concurrency", "requests_per_minute", "tokens_per_minute")
+_WORKER_FLAGS = (
+    "base_url",
+    "cache",
+    "log",
+    "budget",
+    "concurrency",
+    "requests_per_minute",
+    "tokens_per_minute",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,6 +21,7 @@ from agency import (
 from agency._calls.backend import describe
 from agency._util.checks import check_number
 from agency._util.fields import without_unset
+from agency.cli._log_flag import logged
 from agency.cli._options import check_counts, model_options, open_provider
 from agency.cli._own_agent import open_agent
 from agency.wrappers._base import close
@@ -52,7 +53,7 @@ def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default"
             client, quota=Quota(requests=requests, tokens=tokens, store=arguments.store, name=name)
         )
     client = Retrying(client, attempts=3)  # With no deadline, which a batch or a quota's queue would pass.
-    return Cached(client, DiskCache(arguments.cache)) if arguments.cache else client
+    return logged(Cached(client, DiskCache(arguments.cache)) if arguments.cache else client, arguments)
 
 
 def row_agent(client: Client, system: str | None, options: Options, name: str = "map") -> Agent:
@@ -78,7 +79,7 @@ async def open_row_agent(arguments: argparse.Namespace, name: str = "map") -> As
         return
     provider = open_provider(arguments)
     check_priced(provider, arguments)
-    only_looks = arguments.dry_run or arguments.cancel  # It then makes no folder for --cache.
+    only_looks = arguments.dry_run or arguments.cancel  # It then makes no folder for --cache, and no --log.
     client = provider if only_looks else wrapped(provider, arguments)
     try:
         yield row_agent(client, arguments.system, model_options(arguments, provider), name)

@@ -39,7 +39,8 @@ async def choose_skipped(roots: Sequence[str], arguments: argparse.Namespace) ->
     """Return what will have no copy. If that includes any of the user's own files, the user must agree."""
     # The command writes its own stores as it goes, and an undo must not take those back.
     database, history = _database(arguments), getattr(arguments, "history", None)
-    stores = [database, history, arguments.cache and os.path.join(arguments.cache, "cache.db")]
+    cache = arguments.cache and os.path.join(arguments.cache, "cache.db")
+    stores = [database, history, cache, arguments.log]
     own = [os.path.realpath(os.path.expanduser(path)) for path in stores if path]
     paths = {os.path.realpath(STATE_FOLDER), *(path + suffix for path in own for suffix in _BESIDE_A_STORE)}
     names: frozenset[str] = frozenset()

@@ -82,6 +82,7 @@ class Bash(FunctionTool):
         _check_place(cwd, workspace, isolated)
         if isolated is not False and (problem := bubblewrap.problem()):
             raise OSError(f"{problem} Bash(isolated=False) runs commands with all your user's rights.")
+        self._root = workspace
         self._usual_timeout, self._max_timeout = _timeouts(timeout, max_timeout)
         settings = Settings(
             timeout=self._usual_timeout, max_output=max_output, max_memory=max_memory, cwd=cwd, env=env
@@ -142,6 +143,7 @@ class Python(FunctionTool):
         problem = None if isolated is False else bubblewrap.problem()
         if problem and isolated:
             raise OSError(f"{problem} Without isolated=True, Python falls back to a subset of the language.")
+        self._root = workspace
         self._isolated = isolated is not False
         self._functions = Functions(functions)
         self._runner: Sandbox | Interpreters
