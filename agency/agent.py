@@ -33,6 +33,8 @@ from agency.tools.tool import Tool, as_agent_tools, as_name
 
 T = TypeVar("T")
 
+_EARLIEST_SOURCES = 15  # A fork names these and the latest, so that a long chain of forks does not grow.
+
 
 class Agent:
     """One conversation with a model.
@@ -277,7 +279,7 @@ class Agent:
             conversation=conversation,
             **options,
         )
-        inherited = self._inherited(conversation, copies_messages=messages is None)
+        inherited = self._inherited(forked, copies_history=messages is None)
         forked._config = replace(forked._config, **inherited)
         if messages is None and self._state.keeps_transcript:
             forked._state.set_transcript(self._state.transcript())
@@ -339,16 +341,17 @@ class Agent:
         self._state.set_transcript(transcript)
         self._config = replace(self._config, conversation=conversation, branch=new_id(), ancestors=ancestors)
 
-    def _inherited(self, conversation: str | None, *, copies_messages: bool) -> dict[str, Any]:
+    def _inherited(self, fork: "Agent", *, copies_history: bool) -> dict[str, Any]:
         """Return the fields of a fork's config that say where it comes from."""
         own = vars(self._config)
-        fields: dict[str, Any] = {"_user": own["_user"], "_copied_from": own["_copied_from"]}
-        if conversation == own["conversation"]:
-            fields |= {"branch": own["branch"], "ancestors": own["ancestors"], "_views": dict(own["_views"])}
-        elif copies_messages:
+        if fork.config.conversation == own["conversation"]:
+            kept = {name: own[name] for name in ("branch", "ancestors", "_user", "_copied_from")}
+            return kept | {"_views": dict(own["_views"])}
+        fields: dict[str, Any] = {"_user": own["_user"]}
+        if fork._state.messages:  # Those that were passed may be a part of this history, as in a rewind.
+            fields["_copied_from"] = (*own["_copied_from"][:_EARLIEST_SOURCES], own["conversation"])
+        if copies_history:
             fields |= {"ancestors": self._lineage(), "_views": dict(own["_views"])}
-            if conversation is None:
-                fields["_copied_from"] = own["_copied_from"] or own["conversation"]
         return fields
 
     def _lineage(self) -> Ancestors:

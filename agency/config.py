@@ -140,10 +140,10 @@ class Config:
     _views: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
     # The messages of the agent that `Conversations` has forked. A refusal never leaves them out.
     _own_messages: Sequence[Message] = field(default=(), repr=False, compare=False)
-    # A log deletes turns by these: the user of `Conversations.open`, and the conversation whose messages
-    # were copied into this one, through any number of forks.
+    # A log deletes turns by these: the user of `Conversations.open`, and the conversations whose messages
+    # forks have copied into this one, oldest first.
     _user: str = field(default="", repr=False, compare=False)
-    _copied_from: str | None = field(default=None, repr=False, compare=False)
+    _copied_from: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_client("An Agent", self.client)

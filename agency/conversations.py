@@ -114,7 +114,7 @@ class Conversations:
             fork = agent.fork(conversation=id)
             # Two users may have the same id, and must not share a memory's passages or a tool's variables.
             fork._config = replace(  # noqa: SLF001
-                fork.config, branch=header.branch, _own_messages=fork.messages, _user=user, _copied_from=None
+                fork.config, branch=header.branch, _own_messages=fork.messages, _user=user, _copied_from=()
             )
             claims.append(Holder(self._database, claim, header, fork))
 

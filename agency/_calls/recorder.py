@@ -1,7 +1,7 @@
 """Collecting the attempts and tool calls that are made inside a block of code."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from agency._calls.attempt import Attempt
@@ -19,7 +19,7 @@ class TurnLabel(NamedTuple):
     agent: str = ""
     conversation: str | None = None
     user: str = ""
-    copied_from: str | None = None
+    copied_from: Sequence[str] = ()
 
 
 def new_label(config: Config | None = None, messages: int = 0) -> TurnLabel:

@@ -6,6 +6,7 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 
 import anthropic
 import pytest
@@ -347,6 +348,32 @@ async def test_deleting_a_user_erases_their_turns_helpers_and_forks_and_no_one_e
         assert b"all users share" not in on_disk(path)
 
 
+@pytest.mark.parametrize(
+    "fork",
+    [
+        lambda chat: chat.fork(),
+        lambda chat: chat.fork().fork(),
+        lambda chat: chat.fork(conversation="named"),
+        lambda chat: chat.fork(messages=chat.messages[:-1]),
+        lambda chat: reduce(lambda agent, _: agent.fork(), range(99), chat),
+    ],
+)
+async def test_deleting_a_conversation_that_is_itself_a_fork_erases_its_forks(fork, path):
+    template = asking(Logged(ScriptedClient(default="Hello"), path))
+    chat, sibling = template.fork(), template.fork()
+    chat.listen("private")
+    await chat.respond()
+    copy, fresh = fork(chat), chat.fork(messages=())
+    for agent in (copy, fresh, sibling):
+        agent.listen("A title?")
+        await agent.respond()
+    async with Log(path) as log:
+        assert await log.delete(conversation=chat.config.conversation) == 2
+        assert b"private" not in on_disk(path)
+        assert {turn.id for turn in await log.turns()} == {fresh.last_turn.id, sibling.last_turn.id}
+    assert len(copy.config._copied_from) <= 16
+
+
 async def test_keep_days_deletes_older_turns(path, monkeypatch):
     client = Logged(ScriptedClient(default="Hello"), path)
     for days in (10, 8, 6):
@@ -380,6 +407,8 @@ async def test_names_and_texts_that_utf8_cannot_hold_are_kept(path):
         await agent.respond()
     [turn] = await turns_in(path, conversation="\ud800")
     assert (turn.agent, turn.error, turn.calls) == ("a\ufffd", "RequestError: \ufffd", 1)
+    async with Log(path) as log:
+        assert [total.agent for total in await log.totals()] == ["a\ufffd"]
 
 
 async def test_a_call_under_way_is_not_harmed_by_closing(path):

@@ -12,7 +12,7 @@ from agency._util.text import fix_surrogates
 from agency.record import Purpose
 from agency.wrappers.logged.pieces import NewPieces
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
 _ADD_TURNS = """
 INSERT INTO log_turns VALUES {} ON CONFLICT (id) DO UPDATE
@@ -94,11 +94,17 @@ def _turn_columns(turns: Sequence[TurnLabel]) -> tuple[Any, ...]:
     """Return the first turn's columns. A helper works for the user of the turn that called it."""
     turn, parent = turns[0], turns[1].id if len(turns) > 1 else None
     user = turn.user or (parent and next((outer.user for outer in turns if outer.user), None))
-    names = [fix_surrogates(name) if name else None for name in (turn.conversation, user, turn.copied_from)]
-    return turn.id, turn.started, fix_surrogates(turn.agent), *names, parent
+    names = [fix_surrogates(name) if name else None for name in (turn.conversation, user)]
+    sources = _to_json(turn.copied_from) if turn.copied_from else None
+    return turn.id, turn.started, fix_surrogates(turn.agent), *names, sources, parent
 
 
 def _record(entry: Call | Correction) -> str:
     record = entry.attempt.record().to_dict()
     record["agent"], record["purpose"] = record["agent"] or entry.agent, entry.purpose or record["purpose"]
     return _to_json(record)
+
+
+def _to_json(value: object) -> str:
+    """SQLite would read an escaped surrogate as a text that Python cannot decode."""
+    return fix_surrogates(_encode(value))

@@ -92,9 +92,7 @@ class Log:
             raise TypeError("delete needs user=, conversation= or both.")
         chosen = queries.belonging_to(user, conversation, with_forks=True)
         await self._flush()
-        deleted = 0
-        while count := await self._database.run(lambda file: tables.delete_some_turns(file, *chosen)):
-            deleted += count
+        deleted = await self._database.run(lambda file: sum(tables.delete_turns(file, *chosen)))
         await self._database.erase_deleted()
         return deleted
 

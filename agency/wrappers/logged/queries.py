@@ -27,6 +27,7 @@ _SUMS = ", ".join(
 )
 _CALLS_OF_FAMILY = "family CROSS JOIN log_calls ON turn = family.id"  # CROSS fixes the order of the loops.
 _ONE_FAMILY = FAMILY.format("SELECT ? AS id")
+_CONVERSATION_OR_FORK = "(conversation = ? OR EXISTS (SELECT 1 FROM json_each(copied_from) WHERE value = ?))"
 
 _TURN_SUMS = f"{_ONE_FAMILY} SELECT {_SUMS} FROM {_CALLS_OF_FAMILY}"
 _CALLS = f"""
@@ -57,7 +58,7 @@ def belonging_to(user: str | None, conversation: str | None, *, with_forks: bool
         conditions.append("user = ?" if user else "user IS NULL")
         values += [user] if user else []
     if conversation is not None:
-        conditions.append("(conversation = ? OR copied_from = ?)" if with_forks else "conversation = ?")
+        conditions.append(_CONVERSATION_OR_FORK if with_forks else "conversation = ?")
         values += [conversation] * (1 + with_forks)
     return Condition(" AND ".join(conditions) or "1", [*map(fix_surrogates, values)])
 

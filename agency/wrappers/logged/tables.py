@@ -2,18 +2,16 @@
 
 import os
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from agency._storage.database import Database
-from agency._storage.sqlite import transaction
+from agency._storage.sqlite import slices, transaction
 from agency.errors import AgencyError
 from agency.wrappers.logged.pieces import release_pieces
 
 FORMAT, VERSION = "log", 1
-
-_TURNS_AT_ONCE = 100  # Other processes cannot write while a transaction deletes.
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS log_turns (
@@ -22,7 +20,6 @@ CREATE TABLE IF NOT EXISTS log_turns (
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS log_turns_by_conversation ON log_turns (conversation);
 CREATE INDEX IF NOT EXISTS log_turns_by_user ON log_turns (user) WHERE user IS NOT NULL;
-CREATE INDEX IF NOT EXISTS log_turns_by_source ON log_turns (copied_from) WHERE copied_from IS NOT NULL;
 CREATE INDEX IF NOT EXISTS log_turns_by_parent ON log_turns (parent) WHERE parent IS NOT NULL;
 CREATE TABLE IF NOT EXISTS log_calls (
     turn TEXT NOT NULL, started REAL NOT NULL, endpoint TEXT, record TEXT NOT NULL,
@@ -59,13 +56,19 @@ def open_existing_log(path: str | os.PathLike[str]) -> Database:
     return open_log(file)
 
 
-def delete_some_turns(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> int:
-    """Delete some of the turns that meet a condition, and the turns inside them. Return how many went."""
-    chosen = f"SELECT id FROM log_turns WHERE {condition} LIMIT {_TURNS_AT_ONCE}"
-    with transaction(database):
-        ids = database.execute(f"{FAMILY.format(chosen)} SELECT id FROM family", values).fetchall()
-        calls = "SELECT body, result FROM log_calls WHERE turn = ?"
-        release_pieces(database, [text for id in ids for row in database.execute(calls, id) for text in row])
-        database.executemany("DELETE FROM log_calls WHERE turn = ?", ids).close()
-        database.executemany("DELETE FROM log_turns WHERE id = ?", ids).close()
-    return len(ids)
+def delete_turns(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> Iterator[int]:
+    """Delete the turns that meet a condition, and the turns inside them. Yield each transaction's count.
+
+    Other processes cannot write during a transaction, so each is short, and the search comes before them.
+    """
+    chosen = [id for (id,) in database.execute(f"SELECT id FROM log_turns WHERE {condition}", values)]
+    calls = "SELECT body, result FROM log_calls WHERE turn = ?"
+    for some in slices(chosen):
+        family = FAMILY.format(f"SELECT id FROM log_turns WHERE id IN ({','.join('?' * len(some))})")
+        with transaction(database):
+            ids = database.execute(f"{family} SELECT id FROM family", some).fetchall()
+            texts = [text for id in ids for row in database.execute(calls, id) for text in row]
+            release_pieces(database, texts)
+            database.executemany("DELETE FROM log_calls WHERE turn = ?", ids).close()
+            database.executemany("DELETE FROM log_turns WHERE id = ?", ids).close()
+        yield len(ids)

@@ -18,7 +18,7 @@ from agency._runtime.forks import after_fork
 from agency._storage.sqlite import empty_wal
 from agency.wrappers.logged.entries import Entry, write_entries
 from agency.wrappers.logged.pieces import NewPieces
-from agency.wrappers.logged.tables import delete_some_turns, open_log
+from agency.wrappers.logged.tables import delete_turns, open_log
 
 logger = logging.getLogger("agency.wrappers.logged")
 
@@ -128,7 +128,7 @@ class Writer:
 
     def _prune(self, database: sqlite3.Connection, first_id_kept: str) -> None:
         has_deleted = False
-        while delete_some_turns(database, "id < ?", [first_id_kept]):
+        for _ in delete_turns(database, "id < ?", [first_id_kept]):
             has_deleted = True
             self._write_queued(database)
         if has_deleted:
