@@ -348,7 +348,7 @@ class Agent:
             kept = {name: own[name] for name in ("branch", "ancestors", "_user", "_copied_from")}
             return kept | {"_views": dict(own["_views"])}
         fields: dict[str, Any] = {"_user": own["_user"]}
-        if fork._state.messages:  # Those that were passed may be a part of this history, as in a rewind.
+        if fork.messages:  # Those that were passed may be a part of this history, as in a rewind.
             fields["_copied_from"] = (*own["_copied_from"][:_EARLIEST_SOURCES], own["conversation"])
         if copies_history:
             fields |= {"ancestors": self._lineage(), "_views": dict(own["_views"])}

@@ -4,7 +4,6 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -27,10 +26,13 @@ def file_or_none(path: str | os.PathLike[str] | None) -> str | os.PathLike[str] 
 class Database:
     """One format's tables, in a file that other formats and processes may share, or in memory.
 
-    All work is done in order, on one thread.
+    All work is done in order, on one thread. With no `schema`, the tables must exist, and opening them writes
+    nothing, so the file may be read-only or locked.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None, name: str, version: int, schema: str) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None, name: str, version: int, schema: str | None
+    ) -> None:
         path = file_or_none(path)
         self.path = None if path is None else Path(path).expanduser().resolve()
         self._open_tables = reopen = partial(open_tables, self.path, name, version, schema)
@@ -82,10 +84,6 @@ class Database:
 
         return await self.run(in_transaction)
 
-    def submit(self, work: Callable[[sqlite3.Connection], T]) -> Future[T]:
-        """Like `run`, from any thread and without waiting."""
-        return self._worker.submit(work)
-
     async def erase_deleted(self) -> None:
         """Leave no copy on disk of the rows that have been deleted."""
         await self.run(empty_wal)
@@ -107,19 +105,21 @@ class Database:
             raise AgencyError(f"Cannot use the database {self.path}: {error}.") from error
 
 
-def open_tables(path: Path | None, name: str, version: int, schema: str) -> sqlite3.Connection:
+def open_tables(path: Path | None, name: str, version: int, schema: str | None) -> sqlite3.Connection:
     """Connect, refuse a newer version of the format, and create what is missing."""
     connection = connect(path, _FORMATS)
     try:
         connection.row_factory = sqlite3.Row
-        connection.execute("INSERT OR IGNORE INTO formats VALUES (?, ?)", (name, version))
-        [found] = connection.execute("SELECT version FROM formats WHERE name = ?", (name,)).fetchone()
+        if schema is not None:
+            connection.execute("INSERT OR IGNORE INTO formats VALUES (?, ?)", (name, version))
+        row = connection.execute("SELECT version FROM formats WHERE name = ?", (name,)).fetchone()
+        found = row["version"] if row else version
         if found != version:
             raise FormatError(
                 f"{path} holds {name} of format version {found}, from a newer release; this one "
                 f"reads up to {version}. Upgrade agency-llm."
             )
-        connection.executescript(schema)
+        connection.executescript(schema or "")
     except BaseException:
         connection.close()
         raise

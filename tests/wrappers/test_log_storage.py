@@ -120,6 +120,37 @@ async def test_a_locked_file_holds_up_no_call_and_loses_none(path, monkeypatch, 
     assert count(path, "log_calls") == 2
 
 
+async def test_a_locked_file_can_be_read(path, monkeypatch):
+    monkeypatch.setattr("agency._storage.sqlite._LOCK_TIMEOUT", 0.01)
+    async with Logged(ScriptedClient("Hi"), path) as client:
+        await asking(client).respond()
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        async with Log(path) as log:
+            assert len(await log.turns()) == 1
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+async def test_a_file_that_is_removed_or_renamed_is_begun_again(path, is_kept):
+    old = path.with_name("old.db")
+    async with (
+        Logged(ScriptedClient(default="Hi"), path) as first,
+        Logged(ScriptedClient(default="Hi"), path) as second,
+        Log(path) as log,
+    ):
+        for client in (first, second):
+            await asking(client).respond()
+        assert len(await log.turns()) == 2
+        path.rename(old) if is_kept else path.unlink()
+        await first._writer.flush()
+        agents = [asking(first), asking(second), asking(first)]
+        for agent in agents:
+            await agent.respond()
+        assert [turn.id for turn in await log.turns()] == [agent.last_turn.id for agent in agents[::-1]]
+    assert count(path, "log_calls") == 3
+    assert not is_kept or count(old, "log_calls") == 2
+
+
 async def test_what_waits_for_a_locked_file_is_bounded(path, monkeypatch, caplog):
     monkeypatch.setattr(writer, "_MOST_BYTES_WAITING", 10 * writer._ENTRY_BYTES)
     async with Logged(ScriptedClient(default="Hi"), path) as client:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from agency._util.checks import check_count
@@ -24,7 +25,9 @@ class Log:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         from agency.wrappers.logged import tables
 
-        self._database = tables.open_existing_log(path)
+        self._path = Path(path).expanduser().resolve()
+        self._database = tables.open_existing_log(self._path)
+        self._file_id = tables.file_id(self._path)
 
     async def turns(
         self,
@@ -91,7 +94,7 @@ class Log:
         if user is None and conversation is None:
             raise TypeError("delete needs user=, conversation= or both.")
         chosen = queries.belonging_to(user, conversation, with_forks=True)
-        await self._flush()
+        await self._catch_up()
         deleted = await self._database.run(lambda file: sum(tables.delete_turns(file, *chosen)))
         await self._database.erase_deleted()
         return deleted
@@ -107,13 +110,17 @@ class Log:
         await self.aclose()
 
     async def _read(self, work: Callable[["Connection"], T]) -> T:
-        await self._flush()
+        await self._catch_up()
         return await self._database.read(work)
 
-    async def _flush(self) -> None:
-        from agency.wrappers.logged.writer import flush_writers
+    async def _catch_up(self) -> None:
+        """Write what this process has queued, and let go of a file that has been removed or renamed."""
+        from agency.wrappers.logged import tables, writer
 
-        await flush_writers(self._database.path)
+        await writer.flush_writers(self._path)
+        if (found := tables.file_id(self._path)) != self._file_id:
+            await self._database.aclose()
+            self._database, self._file_id = tables.open_existing_log(self._path), found
 
 
 def _checked_id(turn_id: object) -> str:

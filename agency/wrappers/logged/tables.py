@@ -1,13 +1,12 @@
-"""A log's tables, and deleting from them. The format is in docs/formats.md."""
+"""A log's file and tables, and deleting from them. The format is in docs/formats.md."""
 
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from agency._storage.database import Database
-from agency._storage.sqlite import slices, transaction
+from agency._storage.database import Database, open_tables
+from agency._storage.sqlite import empty_wal, slices, transaction
 from agency.errors import AgencyError
 from agency.wrappers.logged.pieces import release_pieces
 
@@ -37,13 +36,50 @@ WITH RECURSIVE family (id) AS (
 """
 
 
-def open_log(path: str | os.PathLike[str]) -> Database:
-    return Database(path, FORMAT, VERSION, _SCHEMA)
+class LogFile:
+    """A connection for writing, which goes on in a new file once the log has been removed or renamed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._id: int | None = None
+
+    def connection(self) -> sqlite3.Connection:
+        if file_id(self._path) != self._id:
+            self.close()
+        if self._connection is None:
+            self._connection = open_tables(self._path, FORMAT, VERSION, _SCHEMA)
+            self._id = file_id(self._path)
+        return self._connection
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        with closing(connection):
+            if not self._path.exists():
+                empty_wal(connection)  # A renamed file has left its latest calls in the -wal file.
+            # A new log must not share these with the processes that still have the old log open.
+            if not self._path.exists():
+                for ending in ("-wal", "-shm"):
+                    Path(f"{self._path}{ending}").unlink(missing_ok=True)
 
 
-def open_existing_log(path: str | os.PathLike[str]) -> Database:
+def file_id(path: Path) -> int | None:
+    """Return a number that changes when another file takes this path, or None if there is no file."""
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
+def create_log(path: Path) -> None:
+    """Make what is missing of a log, or raise `AgencyError`."""
+    Database(path, FORMAT, VERSION, _SCHEMA)
+
+
+def open_existing_log(file: Path) -> Database:
     """Open a log, without making a file or adding tables to some other database."""
-    file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise AgencyError(f"There is no log at {file}.")
     try:
@@ -53,7 +89,7 @@ def open_existing_log(path: str | os.PathLike[str]) -> Database:
         raise AgencyError(f"Cannot read the log {file}: {error}.") from None
     if not is_log:
         raise AgencyError(f"{file} is a database with no log in it.")
-    return open_log(file)
+    return Database(file, FORMAT, VERSION, None)
 
 
 def delete_turns(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> Iterator[int]:

@@ -9,16 +9,17 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agency._calls.recorder import first_id_at
 from agency._runtime.forks import after_fork
+from agency._runtime.worker import WorkerThread
 from agency._storage.sqlite import empty_wal
 from agency.wrappers.logged.entries import Entry, write_entries
 from agency.wrappers.logged.pieces import NewPieces
-from agency.wrappers.logged.tables import delete_turns, open_log
+from agency.wrappers.logged.tables import LogFile, create_log, delete_turns
 
 logger = logging.getLogger("agency.wrappers.logged")
 
@@ -45,8 +46,9 @@ class Writer:
     """Queues entries. While the file cannot be written they wait, up to a limit."""
 
     def __init__(self, path: str | os.PathLike[str], keep_days: float | None) -> None:
-        self._database = open_log(path)
-        self.path = self._database.path
+        self.path = file = Path(path).expanduser().resolve()
+        create_log(file)
+        self._worker = WorkerThread("agency-log", lambda: closing(LogFile(file)))
         self._keep_days = keep_days
         self._next_prune = -math.inf
         self._next_warning: dict[str, float] = {}
@@ -81,7 +83,7 @@ class Writer:
 
     async def aclose(self) -> None:
         await self.flush()
-        await self._database.aclose()
+        await self._worker.aclose()
 
     def _reset(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may end a turn while its thread holds this.
@@ -96,13 +98,14 @@ class Writer:
             self._note_failure(error)
 
     def _submit(self, *, gather: float) -> Future[None]:
-        job = self._database.submit(lambda database: self._write_all(database, gather))
+        job = self._worker.submit(lambda file: self._write_all(file, gather))
         job.add_done_callback(self._on_done)
         return job
 
-    def _write_all(self, database: sqlite3.Connection, gather: float) -> None:
+    def _write_all(self, file: LogFile, gather: float) -> None:
         time.sleep(gather)
         self._is_scheduled = False
+        database = file.connection()
         self._write_queued(database)
         if self._keep_days is not None and time.monotonic() >= self._next_prune:
             self._prune(database, first_id_at(time.time() - self._keep_days * 86_400))
@@ -144,7 +147,7 @@ class Writer:
         self.warn(f"cannot be written ({error}). The next call tries again")
 
 
-async def flush_writers(path: Path | None) -> None:
+async def flush_writers(path: Path) -> None:
     """Write what this process has queued for a file."""
     for reference in _writers.valuerefs():  # Unlike a loop over the values, this is safe among threads.
         if (writer := reference()) is not None and writer.path == path:
