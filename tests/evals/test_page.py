@@ -51,7 +51,7 @@ def hostile_report():
         Message("tool", text("result"), tool_call_id=text("id")),
     )
     score, agents = text("score"), (text("first"), text("second"), text("third"))
-    trial = Trial(agent=agents[0], case="c", repeat=0, messages=messages)
+    trial = Trial(agent=agents[0], case="c", repeat=0, messages=messages, turn=text("turn"))
     trials = [
         replace(trial, answer={"a": text("answer")}, scores={score: Grade(1, text("reason"))}),
         replace(trial, agent=agents[1], error=text("error"), scores={score: Grade(0)}),
@@ -76,9 +76,8 @@ class Parsed(HTMLParser):
 
 def test_all_that_the_page_quotes_is_text():
     page = Parsed(render(hostile_report()).encode().decode())
-    places = (
-        "system user reasoning id tool json result score first answer reason error outage key prompt cell"
-    )
+    places = "system user reasoning id tool json result score first answer reason error outage"
+    places += " key prompt cell turn"
     assert [place for place in places.split() if f"{place}:{HOSTILE}" not in page.text] == []
     assert not page.names & {"script", "img", "src", "href", "onerror"}
     assert "[not shown: application/pdf, 4 bytes]" in page.text
