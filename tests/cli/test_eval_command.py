@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import os
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from agency import Usage
+from agency import Log, Usage
 from agency.cli._eval.agents import short_names
 from agency.evals import Report
 from agency.testing import FakeServer, Fault
@@ -89,6 +90,23 @@ def test_own_agents_are_compared_with_a_model_and_cached(server, folder, monkeyp
     firsts = sorted(request.body["messages"][0]["content"] for request in server.requests)
     assert firsts == ["You are a clerk.", "You do bills.", "q0"]
     assert Path("closed").exists()
+
+
+@pytest.mark.parametrize("more", [[], pytest.param(["--batch"], marks=pytest.mark.slow)])
+def test_a_log_has_each_call_of_models_own_agents_and_the_judge_once(server, folder, monkeypatch, more):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    write_shop(folder, server.url)
+    (folder / "shop.py").rename(f"logged_shop{len(more)}.py")
+    flags = [*BOTH, "--agent", f"logged_shop{len(more)}:billing", *JUDGE, "--limit", "1", *more]
+    assert run_eval(server, *flags, "--log", "turns.db", "--out", "r.json").returncode == 0
+
+    async def calls_by_turn():
+        async with Log("turns.db") as log:
+            return {turn.id: len(await log.calls(turn.id)) for turn in await log.turns()}
+
+    calls = asyncio.run(calls_by_turn())
+    assert list(calls.values()) == [1] * 6
+    assert {trial.turn for trial in Report.load("r.json").trials} < calls.keys()
 
 
 def test_the_judge_has_its_own_model_and_none_of_the_agents_options(server):
