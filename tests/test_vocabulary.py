@@ -148,6 +148,8 @@ def test_config_has_a_field_for_each_option():
         "overflowed",
         "_views",
         "_own_messages",
+        "_user",
+        "_copied_from",
         *Options.__annotations__,
     }
 

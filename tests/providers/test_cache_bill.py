@@ -48,7 +48,7 @@ class Vendor:
     def current(self):
         return self
 
-    async def exchange(self, _url, content, reader, _writer):
+    async def exchange(self, _attempt, _url, content, reader, _writer):
         body = json.loads(content)
         self.bodies.append(body)
         if self.fails:
@@ -97,7 +97,7 @@ class Router(Vendor):
         self.client = connect(f"openrouter:{model}", api_key="k", **options)
         self.client._sessions = self
 
-    async def exchange(self, _url, content, reader, _writer):
+    async def exchange(self, _attempt, _url, content, reader, _writer):
         body = json.loads(content)
         self.bodies.append(body)
         for turn in body["messages"]:
