@@ -75,6 +75,7 @@ class Attempt:
         sent_at: The same, in Unix seconds.
         held: What each limit has reserved or charged for it.
         receipt: For a line of a batch, what budgets have charged. See `Receipt`.
+        batch_line: The id of that line, once it has one.
         prices: The `prices=` of its budgets, which come before the provider's.
         may_wait_for_a_lock: Whether it stands in for a user's wrapper. See `user_clients.py`.
         received: What had been streamed when it failed, for an estimate if no usage arrives.
@@ -90,6 +91,7 @@ class Attempt:
     usage = replayed_usage = _NO_USAGE
     estimated = False
     agent: str | None = None
+    batch_line: str | None = None
     purpose: Purpose = "reply"
     is_sent = False
     waited = seconds = retry_after = 0.0

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from agency._calls.model_limits import ModelLimit, published_limit
@@ -145,6 +146,7 @@ class Stack(NamedTuple):
         tracer: That of the outermost `Traced`.
         retries: Whether there is a `Retrying`.
         cache_rejecters: For each `Cached`, the function that stops it from serving a key's reply.
+        logs: The file of each `Logged`.
         prices: The `prices=` of each `Budget`.
     """
 
@@ -154,6 +156,7 @@ class Stack(NamedTuple):
     tracer: Tracer | None = None
     retries: bool = False
     cache_rejecters: tuple[Callable[[str], Awaitable[None]], ...] = ()
+    logs: tuple[Path, ...] = ()
     prices: Mapping[str, Price] = {}
 
     @property

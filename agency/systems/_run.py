@@ -262,7 +262,7 @@ class Run:
                 recorder.report_end(error)
             except GaveUp as error:
                 stop, reason = error.stop, str(error)
-                recorder.report_end(error)
+                recorder.report_end(AgencyError(f"The run stopped as {stop}. {reason}"))
                 # A later run can replay the work so far from a cache, and must then ask afresh.
                 if (last := recorder.last_success) is not None:
                     await last.invalidate()

@@ -56,6 +56,7 @@ class Fallback(Wrapper):
                 tracer=stack.tracer or other.tracer,
                 retries=stack.retries or other.retries,
                 cache_rejecters=stack.cache_rejecters + other.cache_rejecters,
+                logs=stack.logs + other.logs,
             )
         return stack
 

@@ -209,6 +209,17 @@ def test_a_text_with_one_of_openai_s_breakpoints_is_the_same_text():
     assert prompts[0] == prompts[1]
 
 
+async def test_another_user_s_conversation_of_the_same_id_is_no_earlier_request(
+    client_for, printed, tmp_path
+):
+    async with Conversations(tmp_path / "chats.db") as chats:
+        for user in ("first", "second"):
+            async with chats.open(Agent("a", client=client_for("own client", "Hi")), "c", user=user) as agent:
+                agent.listen(f"{RULES} I am the {user} user.")
+                await agent.respond()
+    assert await last_break(printed) is None
+
+
 async def test_a_change_of_model_comes_first_and_a_failed_attempt_is_passed_over(client_for, printed):
     agent = Agent("a", client=client_for("gemini", "One.", Fault.status(401), "Two."))
     agent.system("Be brief.")

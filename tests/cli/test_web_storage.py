@@ -13,7 +13,7 @@ from functools import partial
 import httpx
 import pytest
 
-from agency import AgencyError, Agent, Conversations, FormatError, Message, Tool
+from agency import AgencyError, Agent, Conversations, FormatError, Log, Message, Tool
 from agency._conversations.tables import SqliteTables
 from agency._storage.database import Database
 from agency.cli._main import parse_arguments
@@ -35,8 +35,8 @@ A, B, C = "a" * 16, "b" * 16, "c" * 16
 @pytest.fixture
 def start(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    arguments = parse_arguments(["web", "--model", "openai:m", "--base-url", server.url])
-    return lambda: open_chats(arguments, tmp_path)
+    words = ["web", "--model", "openai:m", "--base-url", server.url]
+    return lambda *more: open_chats(parse_arguments([*words, *more]), tmp_path)
 
 
 async def ask(chats, id, text, system=None):
@@ -162,6 +162,16 @@ async def test_a_deleted_conversation_leaves_no_text_on_disk(server, start, tmp_
         await ask(chats, B, "Sure?")
         await chats.delete(B)
         assert not on_disk()  # The server still runs, and could be killed.
+
+
+async def test_a_deleted_conversation_is_erased_from_the_log(server, start, tmp_path):
+    server.add("Kept.", "Noted.")
+    async with start("--log", "turns.db") as chats:
+        await ask(chats, B, "Hello.", "Agent")
+        await ask(chats, C, "Secret.", "Agent")
+        await chats.delete(C)
+        async with Log("turns.db") as log:
+            assert [turn.conversation for turn in await log.turns()] == [B]
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from agency import (
     BufferMemory,
     Citation,
     Conversations,
+    Log,
+    Logged,
     Message,
     RequestError,
     ToolCall,
@@ -827,3 +829,16 @@ async def test_a_round_takes_a_few_statements_however_many_runs_there_are(pair, 
     assert min(statements) >= 30  # Each statement names every run.
     shop.open_gate("g")
     assert {text_of(chunks) for chunks in await asyncio.gather(*tasks)} == {"One two."}
+
+
+async def test_deleting_a_conversation_erases_it_from_the_log(tmp_path):
+    scripted = ScriptedClient("Kept", forever)
+    agent = Agent("clerk", client=Logged(scripted, tmp_path / "turns.db"))
+    async with Worker(agent, tmp_path / "chats.db") as http, http.app.lifespan():
+        await send(http, "other", user_says("Hello"))
+        running = asyncio.create_task(send(http, "c", user_says("Private")))
+        await until(lambda: len(scripted.requests) == 2)
+        assert (await http.delete("/conversations/c")).status_code == 204
+        await running
+    async with agent.config.client, Log(tmp_path / "turns.db") as log:
+        assert [(turn.user, turn.conversation) for turn in await log.turns()] == [("alice", "other")]

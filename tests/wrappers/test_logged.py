@@ -38,7 +38,7 @@ from agency.systems import ReAct
 from agency.testing import FakeServer, Fault, ScriptedClient
 from agency.wrappers._base import close
 
-from support.batches import batched, on_both_apis
+from support.batches import Gate, batched, on_both_apis
 from support.helpers import (
     CHAT_PROVIDERS,
     KEY,
@@ -433,3 +433,47 @@ def test_bad_files_and_arguments_are_refused(path, tmp_path):
         Logged(ScriptedClient(), None)
     with pytest.raises(ValueError, match="keep_days"):
         Logged(ScriptedClient(), tmp_path / "other.db", keep_days=0)
+
+
+@pytest.mark.parametrize(
+    "owner", [{"user": "u1"}, {"conversation": "c"}, {"user": "u1", "conversation": "c"}]
+)
+async def test_a_turn_that_is_deleted_while_under_way_does_not_come_back(path, tmp_path, owner):
+    async def delete_meanwhile(request):
+        async with Log(path) as log:
+            await log.delete(**owner)
+            await log.delete(user="someone else")
+        return "Found"
+
+    client = Logged(ScriptedClient(calling("clerk", message="Private"), delete_meanwhile, "Done", "Hi"), path)
+    boss = Agent("boss", client=client, tools=[Agent("clerk", client=client).as_tool("Looks.")])
+    async with Conversations(tmp_path / "chats.db") as chats, chats.open(boss, "c", user="u1") as agent:
+        agent.listen("Private")
+        await agent.respond()
+        assert await turns_in(path) == []
+        assert b"Private" not in on_disk(path)
+        agent.listen("A later turn")
+        await agent.respond()
+    assert [turn.id for turn in await turns_in(path)] == [agent.last_turn.id]
+
+
+async def test_a_line_of_a_batch_counts_once_in_the_totals(server, path, tmp_path):
+    server.add(gate := Gate())
+
+    def new_client():
+        return Logged(batched("openai-chat", server, store=tmp_path / "batches.db", gather=0), path)
+
+    async with new_client() as client:
+        leaving = asyncio.create_task(asking(client).respond())
+        await until(lambda: server.requests)
+        async with client.client._dispatchers.use(client.client._open) as dispatcher:
+            await until(lambda: any(dispatcher._waiting.values()))
+        leaving.cancel()
+        await asyncio.wait([leaving])
+    gate.event.set()
+    for _ in range(2):
+        async with new_client() as client:
+            await asking(client).respond()
+    async with Log(path) as log:
+        assert [turn.calls for turn in await log.turns()] == [1, 1, 1]
+        assert [(total.calls, total.usage) for total in await log.totals()] == [(1, Usage(10, 5))]

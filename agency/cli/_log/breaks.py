@@ -47,7 +47,9 @@ class Breaks:
         """Begin with the last requests of the conversation's latest earlier turn that had an answer."""
         if turn.conversation is None:
             return
-        turns = await log.turns(conversation=turn.conversation, until=turn.started, limit=_TURNS_TO_LOOK_BACK)
+        turns = await log.turns(
+            user=turn.user, conversation=turn.conversation, until=turn.started, limit=_TURNS_TO_LOOK_BACK
+        )
         for earlier in (each for each in turns if each.id < turn.id):
             last = {line_of(call): call for call in await log.calls(earlier.id) if _was_answered(call)}
             if last:

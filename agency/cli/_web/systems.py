@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from agency import Agent, Decline, Event, Message, Paused, Tool, ToolCall, Usage
+from agency._calls.backend import describe
 from agency._calls.left_out import model_name
 from agency._calls.scope import current_scope, limited_by
 from agency._turn.reporting import combine_handlers
@@ -97,6 +98,7 @@ class Systems:
             **{name: getattr(agent.config, name) for name in _MODEL_OPTIONS},
         )
         self._limits = current_scope().limits  # The server starts each request in an empty context.
+        self.logs = [*describe(agent.config.client).logs, *filter(None, [arguments.log])]
         self.histories = histories
         self.model = model_name(agent.config)
         self.labels = {name: name for name in ROOT_NAMES} | ({"Agent": agent.name} if arguments.agent else {})

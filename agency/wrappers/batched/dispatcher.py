@@ -36,6 +36,7 @@ class Call:
         body: Its JSON.
         receipt: What budgets have reserved for it.
         is_sent: Whether its batch has begun to go out, and has not been refused.
+        line: The id of its line, once it has one.
     """
 
     key: str
@@ -44,6 +45,7 @@ class Call:
     body: bytes
     receipt: Receipt
     is_sent: bool = False
+    line: str | None = None
 
 
 @dataclass(eq=False)
@@ -136,8 +138,8 @@ class Dispatcher:
         sent: asyncio.Future[tuple[str, str]] = asyncio.get_running_loop().create_future()
         self._add(sent, call)
         try:
-            line, tag = await sent
-            return line, await self._result(line, tag, call.request.model)
+            call.line, tag = await sent
+            return call.line, await self._result(call.line, tag, call.request.model)
         except QueueFull:
             call.is_sent = False  # Its line is gone from the store.
             raise

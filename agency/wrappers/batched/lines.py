@@ -147,6 +147,7 @@ class Lines:
         attempt.body = body
         attempt.start()
         if stored is not None and receipt.is_stored:
+            attempt.batch_line = stored.id
             try:
                 if receipt.reserved:  # A budget that is new in this run may be among them.
                     await self._store.add_to_receipt(stored.id, receipt.reserved)
@@ -223,3 +224,5 @@ async def _send_new(dispatcher: Dispatcher, call: Call, attempt: Attempt) -> tup
     except asyncio.CancelledError:
         attempt.is_sent = call.is_sent  # A call that is cancelled while its batch gathers costs nothing.
         raise
+    finally:
+        attempt.batch_line = call.line

@@ -10,6 +10,7 @@ from agency._calls.recorder import TurnLabel
 from agency._storage.sqlite import insert_rows, transaction
 from agency._util.text import fix_surrogates
 from agency.record import Purpose
+from agency.wrappers.logged.deletions import deleted_among
 from agency.wrappers.logged.pieces import NewPieces
 
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
@@ -65,8 +66,9 @@ Entry = Call | Correction | End
 
 
 def write_entries(database: sqlite3.Connection, entries: Sequence[Entry], pieces: NewPieces) -> None:
-    """Write the entries in one transaction. Each brings its turns, in case they have just been deleted."""
+    """Write the entries in one transaction, with a row for each of their turns."""
     turns: dict[str, tuple[Any, ...]] = {}
+    chains: dict[str, Sequence[TurnLabel]] = {}
     calls, corrections = [], []
     for entry in entries:
         if isinstance(entry, Correction):
@@ -74,16 +76,20 @@ def write_entries(database: sqlite3.Connection, entries: Sequence[Entry], pieces
             continue
         for depth, turn in enumerate(entry.turns):
             if turn.id not in turns:
-                turns[turn.id] = (*_turn_columns(entry.turns[depth:]), None, "unfinished", None)
+                chains[turn.id] = entry.turns[depth:]
+                turns[turn.id] = (*_turn_columns(chains[turn.id]), None, "unfinished", None)
         turn_id = entry.turns[0].id
         if isinstance(entry, End):
             turns[turn_id] = (*turns[turn_id][:-3], entry.seconds, entry.outcome, entry.error)
         else:
             # A client of the user's own may have a password in its endpoint.
-            endpoint = entry.attempt.backend.endpoint if entry.attempt.backend.is_ours else None
-            calls.append((turn_id, entry.attempt.sent_at, endpoint, _record(entry), entry.body, entry.result))
+            attempt, texts = entry.attempt, (entry.body, entry.result)
+            endpoint = attempt.backend.endpoint if attempt.backend.is_ours else None
+            calls.append((turn_id, attempt.sent_at, endpoint, _record(entry), attempt.batch_line, *texts))
     with transaction(database):
-        insert_rows(database, _ADD_TURNS, list(turns.values()))
+        deleted = deleted_among(database, chains)
+        calls = [row for row in calls if row[0] not in deleted]
+        insert_rows(database, _ADD_TURNS, [row for id, row in turns.items() if id not in deleted])
         insert_rows(database, _ADD_CALLS, calls)
         pieces.store(database, [text for *_, body, result in calls for text in (body, result)])
         for row in corrections:

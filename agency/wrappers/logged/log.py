@@ -1,7 +1,7 @@
 """Reading a log, and deleting from it. The methods import what loads sqlite3: `import agency` does not."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -88,14 +88,16 @@ class Log:
         """Erase the turns of a user, of a conversation, or of that user's conversation. Return how many.
 
         The turns of their helpers go too, and those of the forks that have copied the conversation.
+        A turn that is under way, in any process, writes no more.
         """
-        from agency.wrappers.logged import queries, tables
+        from agency.wrappers.logged import deletions, queries
 
         if user is None and conversation is None:
             raise TypeError("delete needs user=, conversation= or both.")
         chosen = queries.belonging_to(user, conversation, with_forks=True)
         await self._catch_up()
-        deleted = await self._database.run(lambda file: sum(tables.delete_turns(file, *chosen)))
+        await self._database.write(lambda file: deletions.note(file, user, conversation))
+        deleted = await self._database.run(lambda file: sum(deletions.delete_turns(file, *chosen)))
         await self._database.erase_deleted()
         return deleted
 
@@ -121,6 +123,13 @@ class Log:
         if (found := tables.file_id(self._path)) != self._file_id:
             await self._database.aclose()
             self._database, self._file_id = tables.open_existing_log(self._path), found
+
+
+async def delete_from_logs(paths: Iterable[Path], *, user: str, conversation: str) -> None:
+    """Erase a conversation from each of these logs that still exists."""
+    for path in filter(Path.exists, set(paths)):
+        async with Log(path) as log:
+            await log.delete(user=user, conversation=conversation)
 
 
 def _checked_id(turn_id: object) -> str:

@@ -34,11 +34,15 @@ _CALLS = f"""
 {_ONE_FAMILY} SELECT log_calls.*, conversation FROM {_CALLS_OF_FAMILY} JOIN log_turns ON log_turns.id = turn
 ORDER BY log_calls.started, log_calls.rowid
 """
+# A line of a batch is paid for once, however many runs have waited for it or collected it.
 _TOTALS = f"""
 SELECT date(started, 'unixepoch', 'localtime') AS day, json_extract(record, '$.agent') AS agent,
     json_extract(record, '$.model') AS model, sum(json_extract(record, '$.outcome') = 'failed') AS failed,
     {_SUMS}
-FROM {_CALLS_OF_FAMILY} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+FROM {_CALLS_OF_FAMILY} WHERE batch_line IS NULL OR log_calls.rowid = (
+    SELECT max(rowid) FROM log_calls AS same WHERE same.batch_line = log_calls.batch_line
+)
+GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
 """
 
 

@@ -1,14 +1,12 @@
-"""A log's file and tables, and deleting from them. The format is in docs/formats.md."""
+"""A log's file and tables. The format is in docs/formats.md."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from agency._storage.database import Database, open_tables
-from agency._storage.sqlite import empty_wal, slices, transaction
+from agency._storage.sqlite import empty_wal
 from agency.errors import AgencyError
-from agency.wrappers.logged.pieces import release_pieces
 
 FORMAT, VERSION = "log", 1
 
@@ -22,9 +20,12 @@ CREATE INDEX IF NOT EXISTS log_turns_by_user ON log_turns (user) WHERE user IS N
 CREATE INDEX IF NOT EXISTS log_turns_by_parent ON log_turns (parent) WHERE parent IS NOT NULL;
 CREATE TABLE IF NOT EXISTS log_calls (
     turn TEXT NOT NULL, started REAL NOT NULL, endpoint TEXT, record TEXT NOT NULL,
-    body BLOB NOT NULL, result BLOB NOT NULL
+    batch_line TEXT, body BLOB NOT NULL, result BLOB NOT NULL
 );
 CREATE INDEX IF NOT EXISTS log_calls_by_turn ON log_calls (turn, started);
+CREATE INDEX IF NOT EXISTS log_calls_by_line ON log_calls (batch_line) WHERE batch_line IS NOT NULL;
+CREATE TABLE IF NOT EXISTS log_deletions (deleted REAL NOT NULL, owner TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS log_deletions_by_time ON log_deletions (deleted);
 CREATE TABLE IF NOT EXISTS log_pieces (hash TEXT PRIMARY KEY, uses INTEGER NOT NULL, data BLOB NOT NULL);
 """
 
@@ -90,21 +91,3 @@ def open_existing_log(file: Path) -> Database:
     if not is_log:
         raise AgencyError(f"{file} is a database with no log in it.")
     return Database(file, FORMAT, VERSION, None)
-
-
-def delete_turns(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> Iterator[int]:
-    """Delete the turns that meet a condition, and the turns inside them. Yield each transaction's count.
-
-    Other processes cannot write during a transaction, so each is short, and the search comes before them.
-    """
-    chosen = [id for (id,) in database.execute(f"SELECT id FROM log_turns WHERE {condition}", values)]
-    calls = "SELECT body, result FROM log_calls WHERE turn = ?"
-    for some in slices(chosen):
-        family = FAMILY.format(f"SELECT id FROM log_turns WHERE id IN ({','.join('?' * len(some))})")
-        with transaction(database):
-            ids = database.execute(f"{family} SELECT id FROM family", some).fetchall()
-            texts = [text for id in ids for row in database.execute(calls, id) for text in row]
-            release_pieces(database, texts)
-            database.executemany("DELETE FROM log_calls WHERE turn = ?", ids).close()
-            database.executemany("DELETE FROM log_turns WHERE id = ?", ids).close()
-        yield len(ids)

@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from agency._calls.backend import Stack
 from agency._calls.user_clients import complete_and_record, records_attempts
 from agency._util.checks import check_number
 from agency.client import Client, Reply, Request
@@ -35,6 +36,11 @@ class Logged(Wrapper):
             check_number("keep_days", keep_days)
         self._writer = Writer(path, keep_days)
         self._logged_call = partial(logged_call, self._writer)
+
+    @property
+    def _stack(self) -> Stack:
+        stack = super()._stack
+        return stack._replace(logs=(self._writer.path, *stack.logs))
 
     @records_attempts
     async def complete(self, request: Request) -> Reply:

@@ -17,9 +17,10 @@ from agency._calls.recorder import first_id_at
 from agency._runtime.forks import after_fork
 from agency._runtime.worker import WorkerThread
 from agency._storage.sqlite import empty_wal
+from agency.wrappers.logged.deletions import delete_turns
 from agency.wrappers.logged.entries import Entry, write_entries
 from agency.wrappers.logged.pieces import NewPieces
-from agency.wrappers.logged.tables import LogFile, create_log, delete_turns
+from agency.wrappers.logged.tables import LogFile, create_log
 
 logger = logging.getLogger("agency.wrappers.logged")
 
