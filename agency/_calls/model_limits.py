@@ -1,7 +1,7 @@
-"""The highest `max_tokens` that a model accepts.
+"""The highest `max_tokens` that a model accepts, and the size of its context.
 
-No price list gives it. A few well-known ones are listed here, and the rest are learned from the error with
-which a server refuses a limit that is too high.
+No price list gives the first. A few well-known ones are listed here, and the rest are learned from
+the error with which a server refuses a limit that is too high.
 """
 
 import re
@@ -55,6 +55,19 @@ class ModelLimit(NamedTuple):
 def published_limit(model: str | None) -> ModelLimit:
     family = _FAMILY.search(model or "")
     return ModelLimit(_PUBLISHED[family[1]] if family else LONGEST_REPLY)
+
+
+def published_context(endpoint: str | None, model: str | None) -> int | None:
+    """Return the tokens in a model's context at a known vendor. Another server may give the model fewer."""
+    if not model or not (endpoint or "").startswith("https://"):
+        return None
+    import genai_prices  # It takes half a second to load.
+
+    try:
+        found = genai_prices.calc_price(genai_prices.Usage(), model, provider_api_url=endpoint)
+    except LookupError:
+        return None
+    return found.model.context_window
 
 
 def after_refusal(

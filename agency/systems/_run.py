@@ -42,6 +42,7 @@ from agency._turn.turn import Turn
 from agency._util.checks import check_count
 from agency._util.templates import Template
 from agency._util.text import fix_surrogates
+from agency.systems._room import keep_relevant
 from agency.tools.files.seen import Seen, with_versions
 from agency.tools.tool import refuse_needing_approval
 from agency.wrappers._dates import DATE_SENTENCE
@@ -178,6 +179,7 @@ class Run:
         self._recorders: list[Recorder] = []  # One for each time that the run was started or resumed.
         self._call_numbers = itertools.count(1)
         self._files_seen: dict[str, str] = {}  # The roles of a run share what they know.
+        self._shortened: set[str] = set()
 
     def fork(self, name: str, *, parent: str | None = None, **overrides: Any) -> Agent:
         """Return an agent for one role, whose events and usage belong to this run."""
@@ -224,6 +226,21 @@ class Run:
                 return await answer_last_call(turn, tool)
             finally:
                 self._files_seen |= Seen(turn.state.messages[1:]).versions()
+
+    async def fit(
+        self, what: str, texts: Sequence[str], limit: int, *, about: str = "", favour_last: bool = False
+    ) -> list[str]:
+        """Cut texts as `keep_relevant` does, for `about` and the goal. Tell the user once for each `what`.
+
+        Args:
+            what: The texts' name in the `shortened` event, such as "the earlier steps".
+        """
+        kept = keep_relevant(texts, limit, f"{about} {self.goal}", favour_last=favour_last)
+        if kept != list(texts) and what not in self._shortened:
+            self._shortened.add(what)
+            text = f"The model has no room for all of {what}, so it reads the parts that bear on its task."
+            await self.emit("shortened", self.name, text)
+        return kept
 
     async def conclude(self, last_call: Awaitable[str]) -> None:
         """Take the answer of a run that ends early from one last call. Its failure must not hide why."""

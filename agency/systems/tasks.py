@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from agency import Agent, ContextOverflowError, Event, OutputError, StepLimitError
-from agency._util.checks import check_count
 from agency._util.text import fix_surrogates, normalised, one_line, shorten, truncate_to_fit
 from agency.systems._forms import ShortText, output_model, up_to
 from agency.systems._repeats import Nudging
+from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, Run, System
 from agency.systems._task_execution import NoResult, carry_out
 from agency.systems._task_prompts import PROMPTS
@@ -57,13 +57,13 @@ class TaskLoop(System):
         path: str | os.PathLike[str] | None = None,
         name: str = "tasks",
         embedder: Embedder | None = None,
-        context_chars: int = 16_000,
+        context_chars: int | None = None,
         max_steps: int = 10,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
-        check_count("context_chars", context_chars)
+        context_chars = room_for(self.agent.config, context_chars)
         refuse_needing_approval(self.agent.config.tools, "TaskLoop")
         self._has_own_answer_prompt = "answer" in (prompts or {})
         self._name = fix_surrogates(name)

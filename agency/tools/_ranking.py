@@ -1,4 +1,4 @@
-"""Scoring tools by the words that they share with a query (BM25). It needs no model and no I/O."""
+"""Scoring tools or texts by the words that they share with a query (BM25). It needs no model and no I/O."""
 
 import math
 import re
@@ -33,7 +33,7 @@ _FILLER = re.compile(
 
 
 class _Document(NamedTuple):
-    """A tool's terms with their weighted counts, under their first letters, and the length of its text."""
+    """A text's terms with their weighted counts, under their first letters, and its length."""
 
     terms: dict[str, dict[str, float]]
     length: float
@@ -50,11 +50,20 @@ _documents = IdentityCache[_Document]()
 def word_scores(query: str, tools: Sequence[ToolSpec]) -> list[float]:
     """Return a score for each tool, from 0 for one that shares no word with the query to 1 for the best."""
     documents = [_documents.get(tool) or _documents.set(tool, _document(tool)) for tool in tools]
-    mean_length = sum(document.length for document in documents) / len(tools) or 1
-    scores = [0.0] * len(tools)
+    return _scores(query, documents)
+
+
+def text_scores(query: str, texts: Sequence[str]) -> list[float]:
+    """Like `word_scores`, for plain texts."""
+    return _scores(query, [_counted((_words(text), 1)) for text in texts]) if texts else []
+
+
+def _scores(query: str, documents: Sequence[_Document]) -> list[float]:
+    mean_length = sum(document.length for document in documents) / len(documents) or 1
+    scores = [0.0] * len(documents)
     for term in list(dict.fromkeys(map(stem, _words(query))))[:_MOST_QUERY_TERMS]:
         counts = {index: count for index, each in enumerate(documents) if (count := each.frequency(term))}
-        rarity = math.log(1 + (len(tools) - len(counts) + 0.5) / (len(counts) + 0.5))
+        rarity = math.log(1 + (len(documents) - len(counts) + 0.5) / (len(counts) + 0.5))
         for index, count in counts.items():
             length = 1 - _LENGTH_EFFECT + _LENGTH_EFFECT * documents[index].length / mean_length
             scores[index] += rarity * count / (count + _SATURATION * length)
@@ -86,8 +95,11 @@ def _document(tool: ToolSpec) -> _Document:
     ]
     # People write "pr" for the "pull_request" of a name.
     initials = [one[0] + other[0] for one, other in pairwise(name)]
+    return _counted((name + initials, _NAME_WEIGHT), (description, 1), (parameters, _SCHEMA_WEIGHT))
+
+
+def _counted(*weighted: tuple[list[str], float]) -> _Document:
     terms: dict[str, dict[str, float]] = defaultdict(dict)
-    weighted = (name + initials, _NAME_WEIGHT), (description, 1), (parameters, _SCHEMA_WEIGHT)
     for words, weight in weighted:
         for term, count in Counter(map(stem, words)).items():
             alike = terms[term[:_SHORTEST_PARTIAL]]

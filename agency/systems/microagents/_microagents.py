@@ -11,6 +11,7 @@ from agency._runtime.event_loops import cancel_and_wait
 from agency._util.checks import check_count, check_number
 from agency._util.text import normalised, shorten, truncate_favouring_last, truncate_to_fit
 from agency.systems._forms import ShortText, one_of, output_model
+from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import describe
@@ -70,7 +71,7 @@ class Microagents(System):
         max_depth: int = 3,
         max_moves: int = 6,
         max_evolutions: int = 2,
-        context_chars: int = 16_000,
+        context_chars: int | None = None,
         max_steps: int = 60,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
@@ -80,7 +81,7 @@ class Microagents(System):
         check_count("max_depth", max_depth)
         check_count("max_moves", max_moves, least=2)
         check_count("max_evolutions", max_evolutions, least=0)
-        check_count("context_chars", context_chars)
+        context_chars = room_for(self.agent.config, context_chars)
         self._toolkit = Toolkit(self.agent, code_tool, fetch)
         refuse_needing_approval(self._toolkit.tools.values(), "Microagents")
         if taken := self._toolkit.tools.keys() & {"delegate", "answer"}:

@@ -14,9 +14,9 @@ from agency import Agent, Event, StepLimitError, Tool, ToolError
 from agency._runtime.threads import in_thread
 from agency._storage.database import file_or_none
 from agency._storage.private import make_private_folder
-from agency._util.checks import check_count
 from agency._util.text import fix_surrogates, shorten, truncate_to_fit
 from agency.systems._forms import ShortText, one_of, output_model
+from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System, TooDeep
 from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import as_arguments
@@ -102,13 +102,13 @@ class Interpreter(System):
         embedder: Embedder | None = None,
         optimization: Optimization | None = None,
         language: str = "English",
-        context_chars: int = 16_000,
+        context_chars: int | None = None,
         max_steps: int = 50,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(agent, PROMPTS, max_steps=max_steps, on_event=on_event, prompts=prompts)
-        check_count("context_chars", context_chars)
+        context_chars = room_for(self.agent.config, context_chars)
         if isinstance(programs, Program):
             programs = Programs([programs], entry=programs.name)
         if not isinstance(programs, Programs):

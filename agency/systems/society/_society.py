@@ -11,6 +11,7 @@ from agency._util.checks import check_count
 from agency._util.text import as_lines
 from agency.systems._arguments import arguments_for
 from agency.systems._forms import ShortText, one_of, output_model, up_to
+from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import needs_fields, unfenced
@@ -57,7 +58,7 @@ class Society(System):
         max_people: int = 8,
         max_depth: int = 3,
         max_plans: int = 4,
-        context_chars: int = 16_000,
+        context_chars: int | None = None,
         max_steps: int = 40,
         on_event: Callable[[Event], object] | None = None,
         prompts: Mapping[str, str] | None = None,
@@ -66,7 +67,7 @@ class Society(System):
         check_count("max_people", max_people)
         check_count("max_depth", max_depth)
         check_count("max_plans", max_plans)
-        check_count("context_chars", context_chars)
+        context_chars = room_for(self.agent.config, context_chars)
         toolkit = Toolkit(self.agent, code_tool, fetch)
         refuse_needing_approval(toolkit.tools.values(), "Society")
         self._leader = Member(
