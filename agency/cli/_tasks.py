@@ -14,7 +14,7 @@ from agency.cli._options import (
 )
 from agency.cli._prompt import piped_text
 from agency.cli._report import run_and_report
-from agency.cli._script import model_name
+from agency.cli._script import model_name, note
 from agency.cli._systems import limits, make_task_loop
 from agency.cli._tools import add_tool_arguments, open_tools
 from agency.cli._view import TerminalView
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--export", type=Path, metavar="FILE", help="write the answer and every task's result as Markdown"
     )
     parser.add_argument("--output", type=Path, metavar="FILE", help="write the answer alone")
+    parser.add_argument("--afresh", action="store_true", help="begin again, even if the objective is met")
     add_store_arguments(parser, "tasks")
     add_tool_arguments(parser, "", with_workspace="files")
     add_system_arguments(parser, max_steps=10, steps="tasks in this run")
@@ -68,8 +69,13 @@ async def run(arguments: argparse.Namespace) -> int:
             on_event=view,
             **limits(arguments),
         )
-        work = loop.run(objective, first_task=arguments.initial_task or setting("INITIAL_TASK", "FIRST_TASK"))
+        first_task = arguments.initial_task or setting("INITIAL_TASK", "FIRST_TASK")
+        work = loop.run(objective, first_task=first_task, afresh=arguments.afresh)
         outcome, status = await run_and_report(work, view, explain=arguments.explain)
+        if outcome.is_stored:
+            note("That answer is stored from an earlier run. --afresh works on the objective again.")
+        elif arguments.afresh and outcome.stop != "done":
+            note("To go on from here, leave out --afresh.")
         async with opened.watcher.overwriting(arguments.output, arguments.export):
             if arguments.output and outcome.answer:
                 overwrite(arguments.output, fix_surrogates(outcome.answer.rstrip("\n") + "\n").encode())

@@ -16,7 +16,7 @@ from agency.systems.programs import (
 )
 from agency.systems.react import ReAct
 from agency.systems.society import Person, Society
-from agency.systems.tasks import TaskLoop
+from agency.systems.tasks import TaskLoop, TaskOutcome
 
 __all__ = [
     "Edge",
@@ -35,5 +35,6 @@ __all__ = [
     "Society",
     "Task",
     "TaskLoop",
+    "TaskOutcome",
     "optimize",
 ]

@@ -16,6 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from agency._storage.database import Database
 from agency._storage.private import make_folder_beside
 from agency._util.text import digest, fix_surrogates, normalised
+from agency.errors import BusyError
 from agency.messages import Message
 
 _SCHEMA = """
@@ -31,8 +32,11 @@ CREATE TABLE IF NOT EXISTS task_messages (
     objective TEXT NOT NULL, id INTEGER NOT NULL, place INTEGER NOT NULL, message TEXT NOT NULL,
     PRIMARY KEY (objective, id, place)
 );
+CREATE TABLE IF NOT EXISTS task_workers (worker TEXT PRIMARY KEY, objective TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS earlier_answers (objective TEXT PRIMARY KEY, answer TEXT NOT NULL);
 """
 _FORGET_MESSAGES = "DELETE FROM task_messages WHERE objective = ? AND id = ? AND place >= ?"
+_FORGET_EARLIER_ANSWER = "DELETE FROM earlier_answers WHERE objective = ?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +61,10 @@ def open_database(path: str | os.PathLike[str] | None) -> Database:
 
 
 async def latest_objectives(path: str | os.PathLike[str], count: int) -> list[dict[str, Any]]:
-    """Return the newest objectives, as dicts of `objective`, `answer`, and counts of `tasks` and `done`."""
+    """Return the newest objectives, each as a dict of the columns below. `tasks` and `done` are counts."""
     query = """
-    SELECT objectives.objective, answer, count(*) AS tasks, sum(status = 'done') AS done
+    SELECT name, objectives.objective, answer, count(*) AS tasks, sum(status = 'done') AS done,
+        (SELECT answer FROM earlier_answers WHERE objective = key) AS earlier_answer
     FROM objectives JOIN tasks ON tasks.objective = key GROUP BY key ORDER BY max(tasks.rowid) DESC LIMIT ?
     """
     return [dict(row) for row in await open_database(path).execute(query, count)]
@@ -69,12 +74,14 @@ class TaskQueue:
     """One run's view of the queue.
 
     Attributes:
+        scope: Where the vector store has the objective's results.
         worker: The run's id.
         set_aside: By id, the report on each task that got no result in this run. A later run retries those.
     """
 
     def __init__(self, database: Database, name: str, objective: str) -> None:
         self.key = digest(name, objective.strip())
+        self.scope = f"results/{self.key}"
         self.worker = os.urandom(16).hex()
         self.set_aside: dict[int, str] = {}
         self._database = database
@@ -83,24 +90,37 @@ class TaskQueue:
         self._stored: Sequence[Message] = ()  # The messages of the task in hand, as the database has them.
 
     @asynccontextmanager
-    async def joined(self, first_task: str) -> AsyncIterator[None]:
-        """Work on the queue. The first task is added only if there is nothing else to do."""
+    async def joined(self, first_task: str, *, afresh: bool) -> AsyncIterator[bool]:
+        """Work on the queue, and yield whether the objective is already met.
 
-        def start(database: sqlite3.Connection) -> None:
+        The first task is added only if there is nothing else to do.
+        """
+
+        def start(database: sqlite3.Connection) -> bool:
+            if afresh:
+                if (answer := self._answer(database)) is not None:
+                    database.execute("REPLACE INTO earlier_answers VALUES (?, ?)", (self.key, answer))
+                self._clear(database)
             values = (self.key, self._name, self._objective)
             database.execute("INSERT OR IGNORE INTO objectives VALUES (?, ?, ?, NULL)", values)
-            if all(task.status == "done" for task in self._read(database)):
+            database.execute("INSERT INTO task_workers VALUES (?, ?)", (self.worker, self.key))
+            is_met = self._answer(database) is not None
+            if not is_met and all(task.status == "done" for task in self._read(database)):
                 self._add(database, [first_task])
+            return is_met
+
+        def leave(database: sqlite3.Connection) -> None:
+            self._release(database, self.worker)
+            database.execute("DELETE FROM task_workers WHERE worker = ?", (self.worker,))
 
         # The operating system releases a dead process's lock, which tells other workers to take its task.
         lock = self._lock(self.worker)
         try:
             with lock or nullcontext():
                 try:
-                    await self._database.write(start)
-                    yield
+                    yield await self._database.write(start)
                 finally:
-                    await self.release()
+                    await self._database.write(leave)
         finally:
             if lock is not None:
                 Path(lock.lock_file).unlink(missing_ok=True)
@@ -110,8 +130,21 @@ class TaskQueue:
         return await self._database.read(self._read)
 
     async def answer(self) -> str | None:
-        rows = await self._database.execute("SELECT answer FROM objectives WHERE key = ?", self.key)
+        return await self._database.read(self._answer)
+
+    async def earlier_answer(self) -> str | None:
+        """Return the answer from before a fresh start. It is kept until the objective is met again."""
+        rows = await self._database.execute(
+            "SELECT answer FROM earlier_answers WHERE objective = ?", self.key
+        )
         return rows[0]["answer"] if rows else None
+
+    async def delete(self) -> None:
+        def delete(database: sqlite3.Connection) -> None:
+            self._clear(database)
+            database.execute(_FORGET_EARLIER_ANSWER, (self.key,))
+
+        await self._database.write(delete)
 
     async def take(self) -> Task | None:
         """Claim the first waiting task."""
@@ -178,6 +211,8 @@ class TaskQueue:
             database.execute(
                 "UPDATE objectives SET answer = coalesce(answer, ?) WHERE key = ?", (answer, self.key)
             )
+            if answer is not None:
+                database.execute(_FORGET_EARLIER_ANSWER, (self.key,))
             self._add(database, new)
 
         await self._database.write(finish)
@@ -195,6 +230,19 @@ class TaskQueue:
                 )
 
         await self._database.write(reorder)
+
+    def _answer(self, database: sqlite3.Connection) -> str | None:
+        row = database.execute("SELECT answer FROM objectives WHERE key = ?", (self.key,)).fetchone()
+        return row["answer"] if row else None
+
+    def _clear(self, database: sqlite3.Connection) -> None:
+        """Remove the objective and its tasks. Refuse while a run could still store a result among them."""
+        workers = database.execute("SELECT worker FROM task_workers WHERE objective = ?", (self.key,))
+        if not all(self._is_dead(worker) for [worker] in workers.fetchall()):
+            raise BusyError("Another run is at work on this objective. Stop it, or wait for it to end.")
+        for table in ("tasks", "task_messages", "task_workers"):
+            database.execute(f"DELETE FROM {table} WHERE objective = ?", (self.key,))
+        database.execute("DELETE FROM objectives WHERE key = ?", (self.key,))
 
     def _read(self, database: sqlite3.Connection) -> list[Task]:
         rows = database.execute(

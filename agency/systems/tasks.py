@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from agency import Agent, ContextOverflowError, Event, OutputError, StepLimitError
@@ -18,7 +19,7 @@ from agency.systems._task_queue import Task, TaskQueue, open_database
 from agency.tools.tool import refuse_needing_approval
 from agency.vectors import Embedder, Record, SQLiteStore
 
-__all__ = ["PROMPTS", "TaskLoop"]
+__all__ = ["PROMPTS", "TaskLoop", "TaskOutcome"]
 
 _FIRST_TASK = "Work out what the objective needs, and do the first part of it."
 _RESULTS_RECALLED = 5
@@ -32,12 +33,23 @@ _Review = output_model(
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class TaskOutcome(Outcome):
+    """How a run of a `TaskLoop` ended.
+
+    Attributes:
+        is_stored: Whether the answer is that of an earlier run, so that this run did no work.
+    """
+
+    is_stored: bool
+
+
 class TaskLoop(System):
     """Works towards an objective through a queue of tasks that it keeps adding to.
 
     It is `"done"` when a review finds the objective met, and `"gave_up"` if the queue runs out first. Besides
-    an agent's events, it reports `resumed`, `queue`, `task`, `finding`, `setback`, `review`, `dropped` and
-    `shortened`.
+    an agent's events, it reports `stored`, `resumed`, `queue`, `task`, `finding`, `setback`, `review`,
+    `dropped` and `shortened`.
 
     Args:
         agent: The agent to fork. Tasks may use its tools.
@@ -71,17 +83,43 @@ class TaskLoop(System):
         self._database = open_database(path)
         self._store = SQLiteStore(path, embedder=embedder)
 
-    async def run(self, objective: str, *, first_task: str | None = None) -> Outcome:
+    async def run(
+        self, objective: str, *, first_task: str | None = None, afresh: bool = False
+    ) -> TaskOutcome:
         """Work on an objective. One that is already met returns its stored answer.
 
         Args:
             objective: What to achieve.
             first_task: Where to start, if no task is waiting.
+            afresh: Discard the objective's tasks and begin again. Its answer is kept until the next one.
+
+        Raises:
+            BusyError: `afresh` is set, and another run is at work on the objective.
         """
         run = self._start(objective)
         queue = TaskQueue(self._database, self._name, run.goal)
-        async with queue.joined((first_task or "").strip() or _FIRST_TASK):
-            return await run.outcome(self._work(run, queue))
+        async with queue.joined((first_task or "").strip() or _FIRST_TASK, afresh=afresh) as is_met:
+            if afresh:
+                await self._delete_vectors(queue)
+            outcome = await run.outcome(self._work(run, queue, is_met=is_met))
+        return TaskOutcome(**vars(outcome), is_stored=is_met)
+
+    async def answer(self, objective: str) -> str | None:
+        """Return the answer of the latest run that met an objective, even if a fresh run has begun since."""
+        queue = TaskQueue(self._database, self._name, objective)
+        answer = await queue.answer()
+        return await queue.earlier_answer() if answer is None else answer
+
+    async def delete(self, objective: str) -> None:
+        """Erase an objective, with its answer, tasks and vectors. One that is not stored is ignored.
+
+        Raises:
+            BusyError: A run is at work on the objective.
+        """
+        queue = TaskQueue(self._database, self._name, objective)
+        await queue.delete()
+        await self._delete_vectors(queue)
+        await self._database.erase_deleted()
 
     async def tasks(self, objective: str) -> list[Task]:
         """Return an objective's tasks: those with a result, then the rest in the order of work."""
@@ -92,13 +130,21 @@ class TaskLoop(System):
         queue = TaskQueue(self._database, self._name, objective)
         tasks, answer = await queue.tasks(), await queue.answer()
         parts = [f"# {one_line(objective)}", "The objective is not yet met." if answer is None else answer]
+        if (earlier := await queue.earlier_answer()) is not None:
+            parts += ["## The answer of an earlier run", earlier]
         parts += [f"## {t.id}. {one_line(t.text)}\n\n{t.result}" for t in tasks if t.result is not None]
         if left := [f"- {t.id}. {one_line(t.text)}" for t in tasks if t.result is None]:
             parts += ["## Not done", "\n".join(left)]
         return "\n\n".join(parts) + "\n"
 
-    async def _work(self, run: Run, queue: TaskQueue) -> str:
-        if results := [task.result for task in await queue.tasks() if task.result is not None]:
+    async def _delete_vectors(self, queue: TaskQueue) -> None:
+        records = await self._store.records(queue.scope)
+        await self._store.delete([record.id for record in records], scope=queue.scope)
+
+    async def _work(self, run: Run, queue: TaskQueue, *, is_met: bool) -> str:
+        if is_met:
+            await run.emit("stored", run.name, "An earlier run met this objective. This is its answer.")
+        elif results := [task.result for task in await queue.tasks() if task.result is not None]:
             run.answer = results[-1]
             await run.emit("resumed", run.name, f"Results from earlier work: {len(results)}.")
         try:
@@ -163,13 +209,13 @@ class TaskLoop(System):
 
     async def _relevant(self, queue: TaskQueue, task: Task) -> list[str]:
         """Return the earlier results that bear most on a task, the best last."""
-        scope = f"results/{queue.key}"
-        done = [Record(str(id), report, scope=scope) for id, report in (await _reports(queue)).items()]
+        done = {str(id): report for id, report in (await _reports(queue)).items()}
         if not done:
             return []
-        await self._store.add(done)  # Every result is added, since a crash may have left some unindexed.
-        found = await self._store.search(task.text, scope=scope, k=_RESULTS_RECALLED)
-        return [record.text for record in reversed(found)]
+        # A crash may have left some results without a vector, or the vectors of discarded tasks behind.
+        await self._store.add(Record(id, report, scope=queue.scope) for id, report in done.items())
+        found = await self._store.search(task.text, scope=queue.scope, k=_RESULTS_RECALLED)
+        return [record.text for record in reversed(found) if record.id in done]
 
     async def _review(self, run: Run, queue: TaskQueue, task: Task, result: str) -> None:
         tasks, tried = await queue.tasks(), await _reports(queue)
