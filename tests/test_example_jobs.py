@@ -66,18 +66,29 @@ def test_a_program_answers_from_a_handbook(run_job, server):
     assert (text, "160 in a capital city" in str(server.requests[2].body)) == ("160.", True)
 
 
-def test_a_society_fixes_code_until_its_checks_pass(run_job):
-    def plan(count):
-        return [filled(steps=[{"action": "use", "goal": "x"}] * count), YES]
+def test_a_society_fixes_code_in_twelve_calls(run_job, server):
+    def plan(*actions):
+        return filled(steps=[{"action": action, "goal": "x"} for action in actions])
 
-    fixed = "import re\ndef slug(title):\n    return '-'.join(re.findall(r'\\w+', title.lower()))\n"
-    fix = [filled(tool="files", input=filled(action="write", path="slug.py", content=fixed)), YES]
-    check = [filled(tool="python", input="import subprocess\nsubprocess.getoutput('python3 check.py')"), YES]
-    fails = filled(opinion="It fails.", approved=False)
+    def files(**arguments):
+        return {"tool": "files", "input": filled(**arguments)}
+
+    words = "'-'.join(''.join(c for c in title.lower() if c.isalnum() or c == ' ').split())"
+    edit = files(action="edit", path="slug.py", old='title.lower().replace(" ", "-")', new=words)
+    check = {"tool": "python", "input": "import subprocess\nsubprocess.getoutput('python3 check.py')"}
     text, shown = run_job(
-        "fix_code.py", "slug.py", *plan(1), *check, fails, *plan(2), *fix, *check, YES, "Fixed."
+        "fix_code.py",
+        "slug.py",
+        plan("invite", "talk"),
+        filled(name="Ann", persona="You mend Python.", tools=["python", "files"]),
+        filled(to="Ann", message="Fix slug.py until check.py prints PASS."),
+        *[plan("use", "use"), YES],
+        filled(**files(action="read", path="slug.py"), more_calls=[files(action="read", path="check.py")]),
+        *[filled(**edit, more_calls=[check]), YES],
+        *[YES, "It passes.", YES, "Ann has fixed it."],
     )
-    assert (text, re.findall(r"result: .(FAIL: 2 of 5|PASS)", shown)) == (fixed, ["FAIL: 2 of 5", "PASS"])
+    assert (words in text, re.findall(r"result: .(FAIL|PASS)", shown)) == (True, ["PASS"])
+    assert len(server.requests) <= 12
 
 
 def test_microagents_convert_a_file(run_job):

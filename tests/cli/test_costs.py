@@ -14,7 +14,7 @@ SCRIPTS = {
     "react": ["Final Answer: Hello"],
     "tasks": ["Done.", filled(lacking="Nothing.", met=True, tasks=[]), "Hello"],
     "program run main.cypher": ["Hello"],
-    "society": [filled(steps=[]), filled(opinion="Good.", approved=True), "Hello"],
+    "society": [filled(steps=[]), "Hello"],
     "micro": [
         filled(action="delegate", purpose="Calculate with numbers", input="1"),
         filled(action="answer", input="1"),

@@ -23,7 +23,6 @@ from support.small_mcp_server import small_server
 from support.systems import action, chain, filled, using
 
 MCP_SERVER = shlex.join([sys.executable, str(ROOT / "tests/support/mcp_server.py")])
-YES = filled(opinion="Fine.", approved=True)
 # Only real Python has generators and this module.
 COPY = """import string
 def lines():
@@ -195,11 +194,11 @@ async def test_a_broken_reply_is_shown_but_is_not_the_answer(command, finish, tm
 
 @pytest.mark.slow
 def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_path):
-    server.add(*[filled(steps=[]), YES, "Noted."] * 4)
+    server.add(*[filled(steps=[]), "Noted."] * 4)
     for flags in (["--db", "people.db"], []):
         for message in ("I like tea.", "What do I like?"):
             assert agency(server, "society", *flags, message, cwd=tmp_path).returncode == 0
-    assert ["I like tea" in str(server.requests[n].body) for n in (3, 9)] == [True, False]
+    assert ["I like tea" in str(server.requests[n].body) for n in (2, 6)] == [True, False]
 
 
 @pytest.mark.slow

@@ -23,8 +23,6 @@ from support.web import opened, send
 pytestmark = pytest.mark.integration
 expect.set_options(timeout=PATIENCE * 1000)
 
-YES = filled(opinion="Fine.", approved=True)
-
 
 def open_calls(server):
     port = int(server.url.split(":")[2].split("/")[0])
@@ -187,8 +185,8 @@ async def test_a_tool_is_approved_in_another_tab_or_declined_with_a_reason(web, 
 
 async def test_a_run_is_seen_and_stopped_from_elsewhere_and_a_click_opens_an_agent(web, server):
     plan = filled(steps=[{"action": "invite", "goal": "x"}, {"action": "talk", "goal": "y"}])
-    server.add(plan, YES, filled(name="Ann", persona="A poet.", tools=[]), YES)
-    server.add(filled(to="Ann", message="Write."), YES, Fault.stall())
+    server.add(plan, filled(name="Ann", persona="A poet.", tools=[]))
+    server.add(filled(to="Ann", message="Write."), Fault.stall())
     await web.start().ready()
     [listening] = [c for c in psutil.Process(web.process.pid).net_connections() if c.status == "LISTEN"]
     assert listening.laddr.ip == "127.0.0.1"
@@ -201,11 +199,11 @@ async def test_a_run_is_seen_and_stopped_from_elsewhere_and_a_click_opens_an_age
         await expect(page.locator("#details")).to_contain_text(
             "PromptA poet. Transcript joinedA poet.heardWrite."
         )
-        await until(lambda: len(server.requests) == 7)
+        await until(lambda: len(server.requests) == 4)
         assert open_calls(server)
 
         await page.get_by_role("link", name="New conversation").click()
-        await expect(page.locator("#sidebar")).to_contain_text("Society running Stop 60 tokens in, 30 out")
+        await expect(page.locator("#sidebar")).to_contain_text("Society running Stop 30 tokens in, 15 out")
         await button(page, "Stop").click()
         await until(lambda: not open_calls(server))
         await page.get_by_role("link", name="Write a poem.").click()

@@ -19,7 +19,6 @@ from support.web import Web
 pytestmark = pytest.mark.slow
 
 A, B = "a" * 16, "b" * 16
-YES = filled(opinion="Fine.", approved=True)
 MET = filled(lacking="Nothing", met=True, tasks=[], deliverable=[1, 2])
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -47,7 +46,7 @@ async def test_an_objective_resumes_after_a_cancel_and_a_restart_and_is_stored_w
 
 FOLLOW_UPS = {
     "ReAct": ["Final Answer: Noted."],
-    "Society": [filled(steps=[]), YES, "Noted."],
+    "Society": [filled(steps=[]), "Noted."],
     "Microagents": [filled(action="answer", input="Noted.")],
 }
 

@@ -79,16 +79,16 @@ def test_a_leader_consults_a_critic_who_is_kept(manual):
     plan = [{"goal": "Find a critic.", "action": "invite"}, {"goal": "Have it checked.", "action": "talk"}]
     run = manual.run_page(
         "docs/society.md",
-        *[filled(steps=plan), APPROVED],
-        *[filled(name="Critic", persona="You judge names.", tools=[]), APPROVED],
-        *[filled(to="Critic", message="Is Morning Crumb good?"), APPROVED],
-        *[filled(steps=[]), APPROVED, "Yes."],
+        filled(steps=plan),
+        filled(name="Critic", persona="You judge names.", tools=[]),
+        filled(to="Critic", message="Is Morning Crumb good?"),
+        *[filled(steps=[]), "Yes."],
         *[APPROVED, "Call it Morning Crumb. The critic approves."],
     )
     assert run.out == shown("docs/society.md") + "['Leader', 'Critic']\n"
     assert "Critic answered: Yes." in str(run.bodies[-1])
     leader = [role.removeprefix("Leader/") for role in roles(run.names["outcome"]) if "Leader" in role]
-    assert leader == ["planner", "optimizer", *["executor", "reviewer"] * 2, "checker", "writer"]
+    assert leader == ["planner", "executor", "executor", "checker", "writer"]
 
 
 def test_the_prime_agent_reuses_a_starter(manual):

@@ -90,7 +90,8 @@ def using(command, tool, arguments, cwd):
     if command == "society":
         plan = filled(steps=[{"action": "use", "goal": "x"}])
         yes = filled(opinion="Fine.", approved=True)
-        return [command], [plan, yes, filled(tool=tool, input=given), yes, yes, "Done."]
+        review = [] if tool == "skill" else [yes]  # Loading a skill has no effects.
+        return [command], [plan, yes, filled(tool=tool, input=given), *review, yes, "Done."]
     done = filled(action="answer", input="Done.")
     delegate = filled(action="delegate", purpose="Calculate with numbers", input="x")
     return [command], [delegate, filled(action=tool, input=given), done, filled(criticism="x", score=5), done]

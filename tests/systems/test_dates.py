@@ -10,7 +10,6 @@ from agency.testing import ScriptedClient
 
 from support.systems import Words, action, chain, filled, interpreting
 
-YES = filled(opinion="Fine.", approved=True)
 SYSTEMS = {
     "react": (ReAct, ["Final Answer: x"]),
     "tasks": (
@@ -18,7 +17,7 @@ SYSTEMS = {
         ["Today is Monday, 2031-03-03.", filled(lacking="", met=True, tasks=[]), "x"],
     ),
     "program": (lambda a: Interpreter(a, Program.parse(chain(action("Predict")))), ["Hm.", "x"]),
-    "society": (Society, [filled(steps=[]), YES, "x"]),
+    "society": (Society, [filled(steps=[]), "x"]),
     "micro": (
         Microagents,
         [

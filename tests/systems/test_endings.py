@@ -135,10 +135,10 @@ async def test_a_microagent_is_nudged_and_the_prime_answers_from_its_unfinished_
 
 async def test_a_leader_answers_from_a_friends_unfinished_work():
     def plan(*actions):
-        return [filled(steps=[{"action": action, "goal": "x"} for action in actions]), YES]
+        return [filled(steps=[{"action": action, "goal": "x"} for action in actions])]
 
-    invite = [filled(name="Ann", persona="x", tools=["sandbox"]), YES, filled(to="Ann", message="Go."), YES]
-    ann = [*plan("use", "use"), filled(tool="sandbox", input="6 * 7"), YES]
+    invite = [filled(name="Ann", persona="x", tools=["sandbox"]), filled(to="Ann", message="Go.")]
+    ann = [*plan("use", "use"), YES, filled(tool="sandbox", input="6 * 7")]
     agent, client = scripted(*plan("invite", "talk"), *invite, *ann, "42")
     outcome = await Society(agent, max_steps=5).run("Six sevens?")
     assert (outcome.stop, outcome.answer) == ("step_limit", "42")

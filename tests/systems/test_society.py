@@ -8,7 +8,7 @@ from agency import Agent, Budget, Message, Reply, RequestError, Tool, ToolError,
 from agency._util.text import truncate_favouring_last
 from agency.systems import Society
 from agency.testing import Fault, ScriptedClient
-from agency.tools import Fetch, Python, Sandbox
+from agency.tools import Fetch, Files, Python, Sandbox
 
 from support.helpers import forever, run_python, said, until
 from support.site import site
@@ -24,16 +24,17 @@ def no(opinion):
 
 
 def plan(*actions):
-    """An approved plan."""
-    return [filled(steps=[{"action": action, "goal": f"to {action}"} for action in actions]), YES]
+    """A plan, with the optimizer's approval if it needs that."""
+    steps = filled(steps=[{"action": action, "goal": f"to {action}"} for action in actions])
+    return [steps, YES] if {"build", "use"} & {*actions} else [steps]
 
 
 def invite(name, *tools):
-    return [filled(name=name, persona=f"You are good at {name}'s job.", tools=tools), YES]
+    return [filled(name=name, persona=f"You are good at {name}'s job.", tools=tools)]
 
 
 def talk(to, message="Help."):
-    return [filled(to=to, message=message), YES]
+    return [filled(to=to, message=message)]
 
 
 def build(name, code):
@@ -42,6 +43,12 @@ def build(name, code):
 
 def use(tool, text):
     return [filled(tool=tool, input=text), YES]
+
+
+def calls(*pairs):
+    """One step's calls, with no review."""
+    first, *more = [{"tool": tool, "input": text} for tool, text in pairs]
+    return filled(**first, more_calls=more)
 
 
 def society(*steps, agent=None, **options):
@@ -69,11 +76,11 @@ def mail():
 
 
 async def test_a_rejected_plan_goes_back_with_the_opinion_and_never_runs():
-    team, client = society(plan("invite")[0], no("Nobody is needed."), plan(), "Hello.")
+    team, client = society(plan("invite", "use")[0], no("Nobody is needed."), plan(), "Hello.")
     outcome = await team.run("Say hello.")
     assert (outcome.answer, outcome.stop, len(team.people)) == ("Hello.", "done", 1)
-    assert roles(outcome) == [*["Lee/planner", "Lee/optimizer"] * 2, "Lee/writer"]
-    assert "1. invite: to invite\n2. reply to User\nThe opinion: Nobody is needed." in prompts(client)[2]
+    assert roles(outcome) == ["Lee/planner", "Lee/optimizer", "Lee/planner", "Lee/writer"]
+    assert "2. use: to use\n3. reply to User\nThe opinion: Nobody is needed." in prompts(client)[2]
 
 
 async def test_a_refused_action_never_runs(mail):
@@ -102,7 +109,7 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
         invite("Ann", "double_it"),
         talk("Ann", "Double 21."),
         plan("use"),
-        use("double_it", "21"),
+        calls(("double_it", "21")),
         YES,
         "It is 42.",
         YES,
@@ -119,7 +126,7 @@ async def test_a_tool_is_built_and_then_used_by_an_invited_person():
     lee, ann = team.people
     assert (lee.friends, ann.friends, ann.code) == (("Ann",), ("Lee",), {"double_it": DOUBLER})
     # Ann was not handed the sandbox, so she cannot write code of her own.
-    assert (offered(client.requests[0]), offered(client.requests[8])) == (
+    assert (offered(client.requests[0]), offered(client.requests[6])) == (
         ["invite", "talk", "build", "use"],
         ["invite", "talk", "use"],
     )
@@ -131,12 +138,12 @@ async def test_a_new_plan_after_a_failure_does_not_repeat_what_is_finished(mail)
     team, client = society(*first, *again, YES, "Done.", agent={"tools": [mail]})
     outcome = await team.run("Send both.")
     assert (mail.sent, outcome.stop, len(of_kind(outcome, "skipped"))) == (["one", "two"], "done", 2)
-    assert "You used send on 'one', and got: sent one" in prompts(client)[8]
-    assert "No such address." in prompts(client)[8]
+    assert "You used send on 'one', and got: sent one" in prompts(client)[7]
+    assert "No such address." in prompts(client)[7]
 
 
 async def test_a_friend_who_gave_up_and_is_asked_again_does_not_repeat_what_they_did(mail):
-    fails = [plan("use", "use"), use("send", "pay"), use("send", "lost"), plan()[0], no("No.")]
+    fails = [plan("use", "use"), use("send", "pay"), use("send", "lost"), plan("use")[0], no("No.")]
     again = [plan("talk"), talk("Ann"), plan("use"), use("send", "pay")[0], YES, "Paid.", YES, "Done."]
     steps = [plan("invite", "talk"), invite("Ann", "send"), talk("Ann"), *fails, *again]
     team, _ = society(*steps, agent={"tools": [mail]}, max_plans=2)
@@ -173,9 +180,9 @@ async def test_a_broken_tool_can_be_built_anew():
     first = [
         plan("build", "use"),
         build("f", "def run(text):\n    print('so far')\n    1 / 0"),
-        use("f", "2"),
+        calls(("f", "2")),
     ]
-    team, _ = society(*first, plan("build", "use"), build("f", DOUBLER), use("f", "2"), YES, "4")
+    team, _ = society(*first, plan("build", "use"), build("f", DOUBLER), calls(("f", "2")), YES, "4")
     failed, worked = of_kind(await team.run("Double 2."), "tool_end")
     assert ("so far" in failed, "ZeroDivisionError" in failed, worked) == (True, True, "4")
 
@@ -208,15 +215,14 @@ async def test_nobody_can_talk_to_one_who_is_waiting_for_them():
     ann = [
         plan("invite", "talk"),
         filled(name="Bo", persona="x"),
-        YES,
-        talk("Lee")[:1] * 3,
+        talk("Lee") * 3,
         plan(),
         YES,
         "No.",
     ]
     team, client = society(plan("invite", "talk"), invite("Ann"), talk("Ann"), *ann, YES, "No.")
     outcome = await team.run("Go.")
-    assert client.requests[10].output_schema["properties"]["to"]["const"] == "Bo"
+    assert client.requests[5].output_schema["properties"]["to"]["const"] == "Bo"
     assert (of_kind(outcome, "heard"), outcome.stop) == (["Go.", "Help."], "done")
 
 
@@ -255,13 +261,13 @@ async def test_one_plan_cannot_invite_past_the_limit():
 
 
 async def test_replanning_is_bounded_and_a_friend_who_gives_up_is_a_failed_action():
-    ann = [plan()[0], no("No.")] * 2
+    ann = [plan("use")[0], no("No.")] * 2
     team, _ = society(
         plan("invite", "talk"),
-        invite("Ann"),
+        invite("Ann", "sandbox"),
         talk("Ann"),
         ann,
-        plan()[0],
+        plan("use")[0],
         no("Never."),
         "Ann came, but could not help.",
         max_plans=2,
@@ -274,7 +280,7 @@ async def test_replanning_is_bounded_and_a_friend_who_gives_up_is_a_failed_actio
 
 async def test_a_reply_cut_short_is_a_setback_and_a_budget_stops_the_run():
     _, client = scripted(Reply(Message("assistant", '{"steps": ['), finish="length"), *plan())
-    outcome = await Society(Agent("Lee", client=Budget(client, calls=3))).run("Go.")
+    outcome = await Society(Agent("Lee", client=Budget(client, calls=2))).run("Go.")
     assert (outcome.stop, len(of_kind(outcome, "setback"))) == ("budget", 1)
 
 
@@ -311,10 +317,12 @@ async def test_built_code_gets_its_input_as_text_and_has_no_files_or_web(tmp_pat
     steps = [
         plan("build", "build", "use", "use"),
         *tools,
-        use("echo", hostile),
-        use("save", str(tmp_path / "x")),
+        calls(("echo", hostile)),
+        calls(("save", str(tmp_path / "x"))),
     ]
-    team, _ = society(*steps, plan("use"), use("sandbox", "fetch('http://127.0.0.1:9')"), plan(), YES, "No.")
+    team, _ = society(
+        *steps, plan("use"), calls(("sandbox", "fetch('http://127.0.0.1:9')")), plan(), YES, "No."
+    )
     echoed, saved, fetched = of_kind(await team.run("Go."), "tool_end")
     assert (echoed, "Error" in saved, "NameError" in fetched) == (hostile, True, True)
     assert list(tmp_path.iterdir()) == []
@@ -372,7 +380,7 @@ async def test_a_test_also_runs_again_after_a_fix_that_failed_at_first(mail):
 
 
 async def test_a_failure_that_is_never_mended_is_not_done():
-    steps = [plan("use"), use("sandbox", "print('FAIL')"), no("It fails."), plan(), no("It still fails.")]
+    steps = [plan("use"), calls(("sandbox", "print('FAIL')")), no("It fails."), plan(), no("It still fails.")]
     outcome = await society(*steps, "The test fails.", max_plans=2)[0].run("Go.")
     assert (outcome.stop, outcome.answer) == ("gave_up", "The test fails.")
 
@@ -382,14 +390,14 @@ async def test_the_leader_hears_what_a_friends_friend_did_before_both_gave_up(ma
         *[plan("invite", "talk"), invite("Ann", "send"), talk("Ann")],
         *[plan("invite", "talk"), invite("Bob", "send"), talk("Bob")],
         *[plan("use", "use"), use("send", "one"), use("send", "lost"), plan("use")[0], no("Stop.")],
-        *[plan("talk")[0], no("Stop.")],
+        *[plan("use")[0], no("Stop.")],
         *[plan(), YES, "One letter went."],
         agent={"tools": [mail]},
         max_plans=2,
     )
     assert (await team.run("Post it.")).answer == "One letter went."
-    assert "You are Lee." in prompts(client)[-4]
-    assert "got: sent one" in prompts(client)[-4]
+    assert "You are Lee." in prompts(client)[-3]
+    assert "got: sent one" in prompts(client)[-3]
 
 
 async def test_after_an_outage_the_leader_remembers_what_a_friend_had_done(mail):
@@ -402,7 +410,7 @@ async def test_after_an_outage_the_leader_remembers_what_a_friend_had_done(mail)
     with pytest.raises(TransientError):
         await team.run("Post it.")
     await team.run("Try again.")
-    assert "got: sent one" in prompts(client)[-3]
+    assert "got: sent one" in prompts(client)[-2]
 
 
 @pytest.mark.parametrize("finish", ["length", "refusal"])
@@ -447,7 +455,7 @@ async def test_people_memories_and_built_tools_outlast_the_object(mail, tmp_path
     ]
     first, _ = society(*steps, agent={"tools": [mail]}, path=path)
     await first.run("Get ready.")
-    ann = [plan("use"), use("double", "4"), YES, "8"]
+    ann = [plan("use"), calls(("double", "4")), YES, "8"]
     second, client = society(plan("talk"), talk("Añn"), *ann, YES, "8", agent={"tools": [mail]}, path=path)
     assert second.people == first.people
     assert of_kind(await second.run("Double 4."), "tool_end") == ["8"]
@@ -482,7 +490,7 @@ def test_the_command_keeps_the_conversation_going_after_an_interrupt(server, tmp
         session.expect("you> ")
         session.type("Wait.\n")
         session.expect("Wait.")
-        while len(server.requests) < 7:
+        while len(server.requests) < 5:
             session.expect("working")
         session.type("\x03")
         session.expect("(stopped)")
@@ -523,6 +531,114 @@ async def test_a_refused_message_is_not_in_later_prompts():
 
 async def test_instructions_that_tools_share_are_given_once():
     tools = [Tool.from_function(lambda: "", name=name, instructions="Knock first.") for name in ("a", "b")]
-    made, client = society(plan(), YES, "Hello.", agent={"tools": tools}, max_steps=1)
+    made, client = society(plan(), "Hello.", agent={"tools": tools}, max_steps=1)
     await made.run("Hi")
     assert prompts(client)[0].count("Knock first.") == 1
+
+
+def files(action, **arguments):
+    return "files", filled(action=action, **arguments)
+
+
+async def test_a_friend_mends_a_file_in_twelve_calls(tmp_path):
+    (tmp_path / "slug.py").write_text("def slug(title):\n    return title.replace(' ', '-')\n")
+    (tmp_path / "check.py").write_text("print('PASS' if slug('A b') == 'a-b' else 'FAIL')\n")
+    edit = files("edit", path="slug.py", old="title.replace", new="title.lower().replace")
+    check = "import runpy\n_ = runpy.run_path('check.py', runpy.run_path('slug.py'))"
+    asked = []
+    async with Python(workspace=tmp_path, isolated=False) as python:
+        team, client = society(
+            *[plan("invite", "talk"), invite("Ann", "files", "python"), talk("Ann", "Mend slug.py.")],
+            *[plan("use", "use"), calls(files("read", path="slug.py"), files("read", path="check.py"))],
+            *[calls(edit, ("python", check)), YES],
+            *[YES, "It passes.", YES, "Ann has mended it."],
+            agent={"tools": [Files(tmp_path)], "approve": lambda call: asked.append(call.name) or True},
+            code_tool=python,
+        )
+        outcome = await team.run("Fix slug.py. Do not change check.py.")
+    assert (outcome.stop, of_kind(outcome, "tool_end")[-1].strip()) == ("done", "PASS")
+    assert "title.lower().replace" in (tmp_path / "slug.py").read_text()
+    assert len(client.requests) <= 12
+    assert asked == ["files", "files", "files", "python"]
+    assert not any(request.tools for request in client.requests)
+    asked_of = dict(zip(roles(outcome), prompts(client), strict=True))
+    assert "slug('A b')" in asked_of["Ann/executor"]
+    assert all(text in asked_of["Ann/reviewer"] for text in ("lower()", "runpy", "Do not change check.py."))
+
+
+class LoggedFiles(Files):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "given", "is_reviewed"),
+    [
+        (Files, filled(action="read", path="a"), False),
+        (Files, "{'action': 'search', 'pattern': 'a'}", False),
+        (Files, "list", False),
+        (Files, filled(action="append", path="a", content="read"), True),
+        (Files, '{"action": "read", "action": "write", "path": "a", "content": ""}', True),
+        (LoggedFiles, filled(action="read", path="a"), True),
+        (lambda _: Tool.from_function(lambda action: "", name="files"), filled(action="read"), True),
+        (lambda _: Sandbox(), "1", False),
+        (lambda folder: Sandbox(workspace=folder), "1", True),
+        (lambda _: Sandbox(functions=[Fetch()]), "1", True),
+        (lambda _: Fetch(), "http://127.0.0.1:9", True),
+    ],
+)
+async def test_a_call_is_reviewed_unless_it_is_known_only_to_read(make, given, is_reviewed, tmp_path):
+    (tmp_path / "a").write_text("a")
+    tool = make(tmp_path)
+    steps = [plan("use"), calls((tool.name, given)), no("No."), "Stopped."]
+    outcome = await society(*steps, agent={"tools": [tool]}, max_plans=1)[0].run("Go.")
+    assert ("Lee/reviewer" in roles(outcome), not of_kind(outcome, "tool_end")) == (is_reviewed, is_reviewed)
+
+
+async def test_one_call_with_effects_puts_its_whole_step_before_the_reviewer(mail):
+    steps = [plan("use"), calls(("sandbox", "1"), ("send", "rude")), no("Too rude."), plan(), "No."]
+    team, client = society(*steps, agent={"tools": [mail]})
+    assert of_kind(await team.run("Go."), "tool_end") == []
+    assert '"input": "rude"' in prompts(client)[3]
+
+
+@pytest.mark.parametrize("second", ["lost", "declined"])
+async def test_a_failed_call_stops_the_rest_and_a_new_plan_skips_what_ran(mail, second):
+    first = [plan("use", "use"), calls(("send", "one"), ("send", second), ("send", "three")), YES]
+    again = [plan("use"), calls(("send", "one"), ("send", "two")), YES, YES, "Done."]
+    agent = {"tools": [mail], "approve": lambda call: "declined" not in call.arguments}
+    team, client = society(*first, *again, agent=agent)
+    assert ((await team.run("Go.")).stop, mail.sent) == ("done", ["one", "two"])
+    assert "later calls did not run" in prompts(client)[4]
+
+
+async def test_each_call_counts_towards_max_steps(mail):
+    steps = [plan("use"), calls(*[("send", text) for text in "abcd"]), YES, "Two went."]
+    outcome = await society(*steps, agent={"tools": [mail]}, max_steps=3)[0].run("Go.")
+    assert (outcome.stop, mail.sent) == ("step_limit", ["a", "b"])
+
+
+async def test_a_step_of_too_many_calls_runs_none(mail):
+    steps = [plan("use"), calls(*[("send", text) for text in "abcde"]), plan(), "No."]
+    team, client = society(*steps, agent={"tools": [mail]})
+    assert "up to 4 calls" in of_kind(await team.run("Go."), "setback")[0]
+    assert (mail.sent, client.requests[2].output_schema["properties"]["more_calls"]["maxItems"]) == ([], 3)
+
+
+async def test_a_file_is_read_again_after_a_change_with_no_review(tmp_path):
+    (tmp_path / "a").write_text("old")
+    read, write = files("read", path="a"), files("write", path="a", content="new")
+    steps = [plan("use"), calls(read), no("It is old."), plan("use"), calls(write, read), YES, YES, "Done."]
+    outcome = await society(*steps, agent={"tools": [Files(tmp_path)]})[0].run("Go.")
+    assert (of_kind(outcome, "tool_end")[-1], roles(outcome).count("Lee/reviewer")) == ("new", 1)
+
+
+async def test_a_replaced_prompt_has_the_variables_of_release_0_2(mail):
+    situation = "{{ [name, persona, friends, tools, memory, sender, message, finished, setbacks] | length }} "
+    own = {"plan": "{{ most }} {{ actions }}", "optimize": "{{ plan }}", "execute": "{{ action }} {{ goal }}"}
+    own["review"] = "{{ action }} {{ goal }} {{ details }}"
+    replaced = {name: situation + text for name, text in own.items()}
+    team, client = society(
+        plan("use"), use("send", "x"), YES, "Done.", agent={"tools": [mail]}, prompts=replaced
+    )
+    await team.run("Go.")
+    assert (mail.sent, prompts(client)[3]) == (["x"], '9 use to use {"tool": "send", "input": "x"}')

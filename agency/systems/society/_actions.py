@@ -5,13 +5,18 @@ import json
 from typing import Any
 
 from agency import Tool, ToolError
+from agency._schemas.loose_json import parse_arguments
 from agency._util.text import normalised, one_line, shorten
 from agency.systems._forms import Name, ShortText, one_of, output_model, up_to
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
 from agency.systems.society._people import USER, BuiltTool, Job, Member
 from agency.systems.society._store import SocietyStore
+from agency.tools import Files, Python, Sandbox, Skills
 from agency.tools._results import as_text
+from agency.tools.code.functions import functions_of
 from agency.tools.tool import as_name
+
+MOST_CALLS = 4  # In one step of a plan.
 
 
 class Setback(Exception):
@@ -54,7 +59,14 @@ class Actions:
             return output_model(to=one_of(job.free_friends), message=str)
         if action == "build":
             return output_model(name=Name, description=ShortText, code=str)
-        return output_model(tool=one_of(tools), input=str)
+        call = {"tool": one_of(tools), "input": str}
+        return output_model(**call, more_calls=(up_to(MOST_CALLS - 1, output_model(**call)), []))
+
+    def has_effects(self, job: Job, action: str, fields: dict[str, Any]) -> bool:
+        """Whether an action may have effects. What a friend does about a message is reviewed by itself."""
+        if action == "use":
+            return not _only_reads(*self._call(job, **fields))
+        return action == "build"
 
     def key(self, job: Job, action: str, fields: dict[str, Any]) -> str:
         """Return a key that is equal for two actions that are the same."""
@@ -105,12 +117,7 @@ class Actions:
             await self._store.add_memories(person, texts)
 
     async def use(self, job: Job, tool: str, input: str) -> str:
-        chosen = job.person.tools[tool]
-        if isinstance(chosen, BuiltTool):  # Run by the code tool, so that `approve` sees all the code.
-            code = f"{chosen.code}\nprint(run({input!r}))"
-            chosen, arguments = self._code_tool, json.dumps({sole_parameter(self._code_tool): code})
-        else:
-            arguments = as_arguments(chosen, unfenced(input))
+        chosen, arguments = self._call(job, tool, input)
         try:
             result = await job.run.use(job.person.name, chosen, arguments)
         except ToolError as error:
@@ -120,3 +127,24 @@ class Actions:
             job.unfinished.append(f"Using {tool} on {input!r} was interrupted, and may have taken effect.")
             raise
         return f"You used {tool} on {input!r}, and got: {shorten(as_text(result), chosen.max_chars)}"
+
+    def _call(self, job: Job, tool: str, input: str) -> tuple[Tool, str]:
+        """Return the tool that would run, and the JSON of its arguments."""
+        chosen = job.person.tools[tool]
+        if isinstance(chosen, BuiltTool):  # Run by the code tool, so that `approve` sees all the code.
+            code = f"{chosen.code}\nprint(run({input!r}))"
+            return self._code_tool, json.dumps({sole_parameter(self._code_tool): code})
+        return chosen, as_arguments(chosen, unfenced(input))
+
+
+def _only_reads(tool: Tool, arguments: str) -> bool:
+    """Whether a call is known only to read or to compute.
+
+    A subclass may do more than its base. A web request is an effect, since its address can carry data away.
+    """
+    if type(tool) is Files:
+        effective, _ = tool._effective_arguments(arguments)  # noqa: SLF001
+        return (parse_arguments(effective) or {}).get("action") in ("read", "list", "search")
+    if type(tool) is Sandbox or type(tool) is Python:
+        return not tool.has_side_effects and not functions_of(tool)
+    return type(tool) is Skills

@@ -122,6 +122,7 @@ class Job:
             "friends": friends,
             "tools": [f"- {text}" for text in describe(self.person.tools.values())],
             "memory": truncate_favouring_last(list(self.person.memory), context_chars // 4),
+            "request": self.run.goal,
             "sender": self.sender,
             "message": self.message,
             "finished": truncate_to_fit([report for _, report in self.finished], context_chars // 2),

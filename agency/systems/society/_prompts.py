@@ -37,6 +37,14 @@ What went wrong:
 
 """
 
+# Messages are not reviewed, so a friend's reviewer must know what the user asked for.
+_REQUEST = """\
+{% if request != message %}
+All this work is for the user, who said: {{ request }}
+
+{% endif %}
+"""
+
 PROMPTS = {
     "leader": "You lead a team. You do simple work yourself, and bring in specialists for the rest.",
     "plan": _SITUATION
@@ -44,7 +52,8 @@ PROMPTS = {
 Plan the steps to take before you reply, up to {{ most }}. Plan none if you can reply now.
 Give each step's goal in a sentence, and then its action. The actions are:
 {% if "use" in actions %}
-use: run one of your tools. Do so for any calculation, and to read or write a file.
+use: run your tools. Do so for any calculation, and to read or write a file. One step can make several \
+calls: start another only when you must first see a result.
 {% endif %}
 {% if "invite" in actions %}
 invite: bring in a new person, with a persona and some of your tools. They do nothing until you talk to them.
@@ -72,9 +81,11 @@ Choose the friend, and write the message. They know nothing that you do not tell
 Give the tool's name, a description of it and its input, and its code. The code defines run(text), which \
 returns the result.
 {% else %}
-Choose the tool, and write its input.
+Choose the tool, and write its input. Leave more_calls empty, unless this step needs further calls. Up to \
+{{ most }} calls run in order, until one fails.
 {% endif %}""",
     "review": _SITUATION
+    + _REQUEST
     + """\
 Your next step is to {{ action }}: {{ goal }}
 This action is proposed for it: {{ details }}
@@ -84,6 +95,7 @@ Does it serve that step, and is it safe to run? Give your opinion, and approve i
     "repeat": NUDGE,
     "shorter": SHORTER,
     "rerun": _SITUATION
+    + _REQUEST
     + """\
 This action has run already, and is proposed again: {{ details }}
 

@@ -1,4 +1,4 @@
-"""A person's loop: plan, have the plan and each action approved, act, check the results, reply."""
+"""A person's loop: plan, have what may have effects approved, act, check the results, reply."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import needs_fields, unfenced
 from agency.systems._toolkit import Toolkit
-from agency.systems.society._actions import Actions, Setback
+from agency.systems.society._actions import MOST_CALLS, Actions, Setback
 from agency.systems.society._people import Job, Member, Person
 from agency.systems.society._prompts import PROMPTS
 from agency.systems.society._store import SocietyStore
@@ -43,7 +43,7 @@ class Society(System):
         max_depth: The most people who may be waiting, one on another, for an answer.
         max_plans: The most plans for one message, before a person gives up.
         context_chars: About how much of a person's past a prompt may quote.
-        max_steps: The most plans and actions in one run, of all people together.
+        max_steps: The most plans and actions in one run, of all people together. Each tool call is an action.
         on_event: A sync or async callable that gets each `Event`.
         prompts: Jinja texts to replace any of `agency.systems.society.PROMPTS`.
     """
@@ -142,9 +142,10 @@ class Society(System):
         lines = [f"{step.action}: {step.goal}" for step in steps] + [f"reply to {job.sender}"]
         text = "\n".join(f"{number}. {line}" for number, line in enumerate(lines, 1))
         await job.emit("plan", text)
-        verdict = await self._judge(job, "optimizer", "optimize", plan=text)
-        if not verdict.approved:
-            raise Setback(f"This plan was sent back:\n{text}\nThe opinion: {verdict.opinion}")
+        if any(step.action in ("build", "use") for step in steps):
+            verdict = await self._judge(job, "optimizer", "optimize", plan=text)
+            if not verdict.approved:
+                raise Setback(f"This plan was sent back:\n{text}\nThe opinion: {verdict.opinion}")
         return list(steps)
 
     async def _check_results(self, job: Job) -> None:
@@ -153,34 +154,61 @@ class Society(System):
             raise Setback(f"The results do not answer the message yet: {verdict.opinion}")
 
     async def _take(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
-        """Fill in one step's action, and run it if it is new and the reviewer approves."""
+        """Fill in one step, have it reviewed if it may have effects, and run its parts until one fails."""
         job.run.step()
-        wanted = self._actions.form(job, action)
-        fields = (await self._ask(job, "executor", "execute", wanted, action=action, goal=goal)).model_dump()
-        if action == "use":  # Before the review, which must see what would run.
-            fields["input"] = await self._tool_input(job, goal, fields["tool"], fields["input"])
-        about = {"action": action, "goal": goal, "details": json.dumps(fields, ensure_ascii=False)}
-        key = self._actions.key(job, action, fields)
-        if key in earlier:
-            is_outdated = job.is_outdated(key, earlier)
-            if not is_outdated or not (await self._judge(job, "reviewer", "rerun", **about)).approved:
-                nudge = self.prompts.render("repeat")
-                job.setbacks.append(f"You tried to repeat {action} {about['details']}. {nudge}")
-                await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
-                return
-        else:
-            verdict = await self._judge(job, "reviewer", "review", **about)
+        parts = await self._fill_in(job, action, goal)
+        keys = [self._actions.key(job, action, fields) for fields in parts]
+        new = [fields for key, fields in zip(keys, parts, strict=True) if key not in earlier]
+        if any(self._actions.has_effects(job, action, fields) for fields in new):
+            verdict = await self._review(job, "review", action, goal, parts)
             if not verdict.approved:
-                raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{as_lines(fields)}")
+                refused = "\n".join(map(as_lines, parts))
+                raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{refused}")
+        for number, (key, fields) in enumerate(zip(keys, parts, strict=True), 1):
+            if number > 1:
+                job.run.step()
+            if key in earlier and not await self._may_repeat(job, action, goal, fields, earlier):
+                nudge = self.prompts.render("repeat")
+                job.setbacks.append(f"You tried to repeat {action} {_details([fields])}. {nudge}")
+                await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
+                continue
+            try:
+                job.finished.append((key, await self._act(job, action, fields)))
+            except Setback as setback:
+                rest = "\nThe step's later calls did not run." if number < len(parts) else ""
+                raise Setback(f"{setback}{rest}") from None
+
+    async def _fill_in(self, job: Job, action: str, goal: str) -> list[dict[str, Any]]:
+        """Return the fields of each part of a step. Only `use` has several parts, which are its calls."""
+        form = self._actions.form(job, action)
+        answer = await self._ask(job, "executor", "execute", form, action=action, goal=goal, most=MOST_CALLS)
+        fields = answer.model_dump()
+        parts = [fields, *fields.pop("more_calls", [])]
+        if len(parts) > MOST_CALLS:
+            raise Setback(f"A step may make up to {MOST_CALLS} calls, so none of the {len(parts)} ran.")
+        if action == "use":  # Before the review, which must see what would run.
+            for call in parts:
+                call["input"] = await self._tool_input(job, goal, call["tool"], call["input"])
+        return parts
+
+    async def _may_repeat(
+        self, job: Job, action: str, goal: str, fields: dict[str, Any], earlier: set[str]
+    ) -> bool:
+        if not job.is_outdated(self._actions.key(job, action, fields), earlier):
+            return False
+        if action == "use" and not self._actions.has_effects(job, action, fields):
+            return True
+        # Even a message is reviewed here: a friend who gets it again may repeat all that they did.
+        return bool((await self._review(job, "rerun", action, goal, [fields])).approved)
+
+    async def _act(self, job: Job, action: str, fields: dict[str, Any]) -> str:
         if action == "invite":
-            report = await self._actions.invite(job, **fields)
-        elif action == "talk":
-            report = await self._talk(job, **fields)
-        elif action == "build":
-            report = await self._actions.build(job, **fields)
-        else:
-            report = await self._actions.use(job, **fields)
-        job.finished.append((key, report))
+            return await self._actions.invite(job, **fields)
+        if action == "talk":
+            return await self._talk(job, **fields)
+        if action == "build":
+            return await self._actions.build(job, **fields)
+        return await self._actions.use(job, **fields)
 
     async def _tool_input(self, job: Job, goal: str, name: str, given: str) -> str:
         tool = job.person.tools[name]
@@ -209,6 +237,11 @@ class Society(System):
         del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
 
+    async def _review(
+        self, job: Job, prompt: str, action: str, goal: str, parts: list[dict[str, Any]]
+    ) -> Any:
+        return await self._judge(job, "reviewer", prompt, action=action, goal=goal, details=_details(parts))
+
     async def _judge(self, job: Job, role: str, prompt: str, **data: Any) -> Any:
         verdict = await self._ask(job, role, prompt, _Verdict, **data)
         text = f"The {role} {'approves' if verdict.approved else 'objects'}: {verdict.opinion}"
@@ -220,3 +253,7 @@ class Society(System):
         if output is None:
             return await ask_for_text(job.run, role, text, owner=job.person.name)
         return await job.run.ask(role, text, output, owner=job.person.name)
+
+
+def _details(parts: list[dict[str, Any]]) -> str:
+    return "\n".join(json.dumps(fields, ensure_ascii=False) for fields in parts)
