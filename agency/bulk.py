@@ -13,12 +13,12 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Unpack
 
 from agency._calls.backend import describe
-from agency._runtime.event_loops import call_and_await, cancel_and_wait
+from agency._runtime.event_loops import call_and_await, cancel_and_wait, stray_cancellation_as_error
 from agency._turn.output.answer import wanted_answer
 from agency._turn.question import WHOLE_HISTORY
 from agency._util.checks import check_callable, check_count
@@ -32,7 +32,7 @@ from agency.record import TurnRecord
 T = TypeVar("T")
 Prompt = str | Attachment | Sequence[str | Attachment]
 
-_CONCURRENCY = 64
+CONCURRENCY = 64
 BATCH_CONCURRENCY = 10_000
 
 
@@ -112,13 +112,13 @@ def each(
     client = agent.fork(**options).config.client
     if concurrency is None:
         is_batched = any(backend.is_batched for backend in describe(client).backends)
-        concurrency = BATCH_CONCURRENCY if is_batched else _CONCURRENCY
+        concurrency = BATCH_CONCURRENCY if is_batched else CONCURRENCY
     check_count("concurrency", concurrency)
 
     async def answer(index: int, item: T) -> Result[T]:
         fork, value, error = agent.fork(), None, None
         try:
-            with _stray_cancellation_as_error():
+            with stray_cancellation_as_error():
                 _listen(fork, await call_and_await(prompt, item))
                 fork._state.question = WHOLE_HISTORY  # noqa: SLF001
                 value = await fork.respond(output=output, **overrides)
@@ -191,7 +191,7 @@ class _Pool(Generic[T]):
     async def _read(self, items: Iterable[T] | AsyncIterable[T]) -> None:
         numbers = itertools.count()
         await self._places.acquire()
-        with _stray_cancellation_as_error():
+        with stray_cancellation_as_error():
             async for item in items if isinstance(items, AsyncIterable) else _as_async(items):
                 self._start(self._answer(next(numbers), item))
                 await self._places.acquire()
@@ -207,17 +207,6 @@ class _Pool(Generic[T]):
             self._error = self._error or task.exception()
             self._reader.cancel()
         self._ended.put_nowait(task)
-
-
-@contextmanager
-def _stray_cancellation_as_error() -> Iterator[None]:
-    """Code that awaits a cancelled future raises `CancelledError`, though the job was not cancelled."""
-    try:
-        yield
-    except asyncio.CancelledError as error:
-        if (task := asyncio.current_task()) is None or task.cancelling():
-            raise
-        raise RuntimeError("Something that was awaited had been cancelled.") from error
 
 
 async def _as_async(items: Iterable[T]) -> AsyncIterator[T]:

@@ -10,9 +10,8 @@ from typing import Any
 from agency import Agent, Result, Usage, each, errors
 from agency._calls.attempt import Attempt
 from agency._calls.scope import TrialStart, recorded
-from agency._runtime.event_loops import call_and_await
+from agency._runtime.event_loops import call_and_await, stray_cancellation_as_error
 from agency._util.checks import as_bool
-from agency.bulk import _stray_cancellation_as_error
 from agency.evals._cases import Cells, answer_as_json
 from agency.evals._records import Grade, Trial
 from agency.tables._answers import error_text
@@ -46,7 +45,7 @@ async def answer(
                 ) as results:
                     result = replace(await anext(results), index=index)
             else:
-                with _stray_cancellation_as_error():
+                with stray_cancellation_as_error():
                     result = replace(result, value=await call_and_await(agent, case, text))
         except Exception as error:
             result = replace(result, error=error)
@@ -79,7 +78,7 @@ async def grade(name: str, score: Score, case: Cells, value: Any) -> tuple[Grade
     """Return the grade, the dollars that it cost, and whether its error would strike every other case too."""
     with recorded() as recorder:
         try:
-            with _stray_cancellation_as_error():
+            with stray_cancellation_as_error():
                 given, ends_job = _checked(await call_and_await(score, case, value)), False
         except Exception as error:
             given = Grade(None, f"The score {name!r} failed. {_described(error)}")
