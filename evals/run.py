@@ -53,17 +53,22 @@ async def run_job(job: Job, client: Client, *, is_local: bool) -> dict:
     return {"right": is_right, "stop": outcome.stop, "answer": outcome.answer, "events": steps}
 
 
-def row(name: str, report: Report) -> str:
+def row(name: str, report: Report, baseline: Report | None) -> str:
     right, ended = (report.by_case("systems", score).values() for score in ("right", "done"))
     usage = sum((trial.usage for trial in report.trials), Usage())
     counts = [
-        int(sum(ended)),
+        sum(ended),
         sum(trial.calls for trial in report.trials),
         usage.input_tokens,
         usage.output_tokens,
     ]
     share = report.score("systems", partial=True) if right else "unscored"
-    return f"| {name} | {sum(right):g} of {len(right)} | {share} | {' | '.join(f'{n:,}' for n in counts)} |"
+    cells = [name, f"{sum(right):g} of {len(right)}", str(share), *(f"{count:,.0f}" for count in counts)]
+    if baseline is not None:
+        change = report.compare("systems", "systems", baseline=baseline)
+        figures = "{:+.2f} ({:+.2f} to {:+.2f})".format(*change.difference)
+        cells.append(f"{figures} on {change.cases}: {change.verdict}" if change.cases else "unscored")
+    return f"| {' | '.join(cells)} |"
 
 
 async def main() -> None:
@@ -96,12 +101,14 @@ async def main() -> None:
     )
     if arguments.out:
         report.save(arguments.out)
-    print(
-        "\n| System | Right | Share | Ended as done | Calls | Tokens in | Tokens out |\n" + "|---" * 7 + "|"
-    )
+    baseline = arguments.baseline
+    titles = ["System", "Right", "Share", "Ended as done", "Calls", "Tokens in", "Tokens out"]
+    titles += ["Against the baseline"] if baseline else []
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name in arguments.only:
-        print(row(name, report.only(lambda case, name=name: case["system"] == name)))
-    print(row("all", report), report.summary(baseline=arguments.baseline), sep="\n\n")
+        print(row(name, report.only(lambda case, name=name: case["system"] == name), baseline))
+    print(row("all", report, baseline), end="\n\n")
+    print(report.summary(baseline=baseline))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from agency.evals import Report
+from agency.testing import FakeServer, Fault
 
 from support.helpers import ROOT, calling, run_python
 from support.servers import need_bubblewrap
@@ -117,6 +118,21 @@ def test_the_evaluation_counts_only_right_results(server, tmp_path):
     for run in (ran, again):
         assert "| react | 1 of 5 | 0.20 (0.00 to 0.72) | 5 | 6 | 60 | 30 |" in run.stdout
     assert "right: cannot tell from 5 cases, +0.00" in again.stdout
+
+
+def test_the_evaluation_compares_each_system_with_a_baseline_though_the_model_takes_no_tools(tmp_path):
+    def model(received):
+        return Fault.status(400, "m does not support tools") if "tools" in received.body else answer
+
+    words = [ROOT / "evals/run.py", "openai:m", "--only", "agent", "react"]
+    with FakeServer(default=model) as server:
+        env, answer = {"OPENAI_BASE_URL": server.url}, "Final Answer: No idea."
+        run_python(*words, "--out", "old.json", cwd=tmp_path, env=env)
+        answer = "Final Answer: 1266871"
+        ran = run_python(*words, "--baseline", "old.json", cwd=tmp_path, env=env)
+    assert Report.load(tmp_path / "old.json").complete
+    assert re.search(r"\| agent \| 0 of 2 .* \| \+0.00 \(.*\) on 2: cannot tell", ran.stdout)
+    assert re.search(r"\| react \| 1 of 5 .* 5 \| 50 \| 25 \| \+0.20 \(.*\) on 5: cannot tell", ran.stdout)
 
 
 def test_the_evaluation_runs_a_plain_agents_tools_on_the_jobs_files(server, tmp_path):

@@ -26,9 +26,8 @@ def model_name(name: str | None) -> str:
 
 def open_model(name: str | None = None, **arguments: Any) -> Provider:
     """Connect to `name`, else to `AGENCY_MODEL`, else to a tiny local model, saying so on standard error."""
-    name = model_name(name)
-    provider = connect(name, **arguments)
-    if name == DEFAULT_MODEL:
+    provider = connect(model_name(name), **arguments)
+    if not name and model_name(name) == DEFAULT_MODEL:
         note(
             "Using a tiny local model that only shows the mechanics. For a better one, pass "
             "--model provider:model (such as openai:gpt-6-luna) or set AGENCY_MODEL."

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from agency.evals._cases import ids_today
 from agency.evals._records import Case
 from agency.evals._report import Report
 
@@ -16,12 +17,13 @@ def mismatch(
         return f"It has no agent {new[0]!r}. Its agents are {list(baseline.agents)}."
     if set(scores) != set(baseline.scores):
         return f"Its scores are {list(baseline.scores)}, and this run's are {list(scores)}."
-    old, ours = {case.id for case in baseline.cases}, {case.id for case in cases}
+    ids = ids_today(baseline.cases, cases)
+    old, ours = set(ids.values()), {case.id for case in cases}
     if added := [case.key for case in cases if case.id not in old]:
         return (
             f"It lacks {len(added)} of this run's {len(cases)} cases, the first being case {added[0]}. "
-            "A change to any cell or column makes a new case."
+            "A change to any cell makes a new case."
         )
-    if gone := [case.key for case in baseline.cases if case.id not in ours]:
+    if gone := [case.key for case in baseline.cases if ids[case.id] not in ours]:
         return f"This run lacks {len(gone)} of its cases, the first being case {gone[0]}."
     return None

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from agency._util.text import digest
 from agency.evals._records import Case
 from agency.tables._cells import as_json, as_text
 from agency.tables._inputs import Row, read_rows
+
+logger = logging.getLogger("agency.evals")
 
 
 class Cells(dict[str, Any]):
@@ -43,10 +47,30 @@ def read_cases(source: Any, prompt: str, *, limit: int | None = None, **reading:
         copies[identity] += 1
     if not rows:
         raise ValueError("There are no cases.")
+    if left_out := copies.total() - len(rows):
+        logger.warning(
+            "Rows left out, as copies of other rows: %d. To ask a case again, use repeats.", left_out
+        )
     return ReadCases(
         (Case(id=id_, key=row.key, prompt=row.prompt, cells=_plain(row), copies=copies[id_]), row)
         for id_, row in rows.items()
     )
+
+
+def ids_today(earlier: Sequence[Case], today: Sequence[Case]) -> dict[str, str]:
+    """Return, by the id of each earlier case, its id today. That differs if the table has gained a column."""
+    ids = {case.id: case.id for case in earlier}
+    columns = {name for case in earlier for name in case.cells}
+    if not columns < {name for case in today for name in case.cells}:
+        return ids
+
+    def old_cells(case: Case) -> tuple[str, ...]:
+        return tuple(as_text(case.cells.get(name)) for name in columns)
+
+    # Two cases that only a new column tells apart are both new.
+    counts = Counter(map(old_cells, today))
+    found = {cells: case.id for case in today if counts[cells := old_cells(case)] == 1}
+    return {case.id: found.get(old_cells(case), case.id) for case in earlier}
 
 
 def cells_of(row: Row) -> Cells:

@@ -22,6 +22,8 @@ async def evaluate(
     prompt: str,
     scores: Mapping[str, Score],
     output: object = None,
+    sheet: str | None = None,
+    encoding: str = "utf-8",
     repeats: int = 1,
     concurrency: int | None = None,
     on_progress: Callable[[int, int], object] | None = None,
@@ -40,6 +42,8 @@ async def evaluate(
         scores: By name, a `judge` or a sync or async `f(case, value)`. It gets the case as a dict, and
             returns a bool, a number from 0 to 1, or a `Grade`.
         output: As for `respond`.
+        sheet: The sheet of a workbook.
+        encoding: The encoding of a text file.
         repeats: How often each agent answers each case.
         concurrency: The most answers under way. The default is 64, and 10,000 for an agent with `Batched`.
         on_progress: A sync or async callable that gets the number of trials that have ended, and the number
@@ -57,7 +61,7 @@ async def evaluate(
     for agent in named.values():
         if isinstance(agent, Agent):
             each(agent, [], output=output)  # This checks `output`.
-    read = read_cases(cases, prompt)
+    read = read_cases(cases, prompt, sheet=sheet, encoding=encoding)
     for score in scores.values():
         if isinstance(score, Judge):
             for _, row in read:

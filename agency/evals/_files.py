@@ -60,7 +60,10 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         if not (pairs and scores) or pairs != {(trial.agent, trial.case) for trial in trials}:
             raise ValueError("its trials are not those of its agents and cases")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise FormatError(f"The report {path} is damaged: {error!r}.") from None
+        problem = str(error) if isinstance(error, ValueError) else "a field is missing or of the wrong type"
+        if isinstance(error, KeyError):
+            problem = f"it lacks the field {error}"
+        raise FormatError(f"The report {path} is damaged: {problem.rstrip('.')}.") from None
     return {"agents": agents, "scores": scores, "cases": cases, "trials": trials}
 
 

@@ -13,7 +13,7 @@ from agency import Message
 from agency._util.text import as_lines, format_usd, one_line, printable
 from agency.evals._chart import cost_axis
 from agency.evals._records import Trial
-from agency.evals._text import MARGIN, choice
+from agency.evals._text import MARGIN, choice, cost_note, score_text
 from agency.messages import attachment_note
 
 _DIFFER = "Cases on which the agents differ"
@@ -55,6 +55,9 @@ def render(report: Any, baseline: Any = None) -> str:
         against_baseline=[] if baseline is None else report.comparisons(baseline),
         choices=[choice(report, score, MARGIN) for score in report.scores if has_choice],
         estimates=estimates,
+        score_text=score_text,
+        cost_note=cost_note,
+        copies=sum(case.copies - 1 for case in report.cases),
         axes={score: cost_axis(report, list(scored)) for score, scored in estimates.items() if scored},
         systems={name: _system_messages(report.trials, name) for name in report.agents},
         groups=groups,

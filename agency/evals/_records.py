@@ -122,7 +122,9 @@ class Comparison:
 
     def __str__(self) -> str:
         cases = f"{self.cases} case{'s' * (self.cases != 1)}"
-        said = f"cannot tell from {cases}" if self.verdict == "cannot tell" else f"{self.verdict} on {cases}"
+        said = (
+            f"cannot tell from {cases}" if self.verdict == "cannot tell" else f"{self.verdict}, from {cases}"
+        )
         mean, low, high = self.difference
         figures = f", {mean:+.2f} ({low:+.2f} to {high:+.2f})" if self.cases else ""
         counts = {"not fully scored": self.unscored, "new or changed": self.added, "gone": self.removed}

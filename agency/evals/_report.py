@@ -8,8 +8,9 @@ from statistics import fmean, median
 from typing import Any, Self
 
 from agency import Result
-from agency._storage.files import overwrite
+from agency._storage.files import write_atomically
 from agency._util.checks import check_number
+from agency.evals._cases import ids_today
 from agency.evals._files import check_path, read_json, write_json, write_table
 from agency.evals._intervals import Estimate, estimate
 from agency.evals._records import Case, Comparison, Trial
@@ -64,10 +65,13 @@ class Report:
     ) -> Comparison:
         """Compare `a` with `b` on the cases that both have a score for. `b` may be in an earlier report."""
         score, other = score or self.scores[0], baseline or self
-        ours, theirs = self.by_case(a, score), other.by_case(b, score)
+        ids = ids_today(other.cases, self.cases)
+        ours = self.by_case(a, score)
+        theirs = {ids[case]: value for case, value in other.by_case(b, score).items()}
         gaps = {case: round(value - theirs[case], 12) for case, value in ours.items() if case in theirs}
-        our_ids, their_ids = {case.id for case in self.cases}, {case.id for case in other.cases}
-        unscored = {trial.case for trial in self._unscored(a, score) + other._unscored(b, score)}  # noqa: SLF001
+        our_ids, their_ids = {case.id for case in self.cases}, set(ids.values())
+        unscored = {trial.case for trial in self._unscored(a, score)}
+        unscored |= {ids[trial.case] for trial in other._unscored(b, score)}  # noqa: SLF001
         return Comparison(
             agent=a,
             other=b,
@@ -138,19 +142,24 @@ class Report:
         return median(times) if times else None
 
     def as_good(self, score: str | None = None, *, margin: float = MARGIN) -> list[str]:
-        """Return the agent with the best score, and then those shown to be at most `margin` below it."""
+        """Return the agents that are shown to be at most `margin` below every other, the highest first.
+
+        The one that scored highest may have been lucky, so it must show that too. There may be none.
+        """
         check_number("margin", margin, zero_allowed=True)
-        best, *others = sorted(self.agents, key=lambda name: -self.score(name, score).mean)
-        return [best, *(name for name in others if self.difference(name, best, score).low >= -margin)]
+        ranked = sorted(self.agents, key=lambda name: -self.score(name, score).mean)
+        return [
+            a for a in ranked if all(self.difference(a, b, score).low >= -margin for b in ranked if b != a)
+        ]
 
     def cheapest(self, score: str | None = None, *, margin: float = MARGIN) -> str | None:
-        """Return the cheapest of `as_good`, or None if the report is incomplete or lacks a price for that."""
+        """Return the cheapest of `as_good`, or None if it is empty, or a score or a price is missing."""
         if not self.complete:
             return None
         prices = {name: self.usd(name) for name in self.as_good(score, margin=margin)}
         if len(prices) > 1 and None in prices.values():
             return None
-        return min(prices, key=lambda name: prices[name] or 0.0)
+        return min(prices, key=lambda name: prices[name] or 0.0, default=None)
 
     def summary(self, *, margin: float = MARGIN, baseline: "Report | None" = None) -> str:
         """Return what `print` shows, with another margin, or with the comparisons against a baseline too."""
@@ -172,7 +181,7 @@ class Report:
         elif suffix == ".html":
             from agency.evals._page import render  # It loads Jinja.
 
-            overwrite(path, render(self, baseline).encode())
+            write_atomically(path, render(self, baseline))
         else:
             write_table(path, self.cases, self.trials)
 

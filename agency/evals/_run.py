@@ -2,12 +2,14 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from agency import Agent, Result
 from agency._calls.backend import describe
+from agency._calls.scope import TrialStart, recorded
 from agency._runtime.event_loops import call_and_await, cancel_and_wait
 from agency.bulk import BATCH_CONCURRENCY, CONCURRENCY
 from agency.errors import ends_job
@@ -15,7 +17,7 @@ from agency.evals._cases import ReadCases, cells_of
 from agency.evals._judge import Judge
 from agency.evals._records import Grade, Trial
 from agency.evals._report import Report
-from agency.evals._trials import Answerer, Score, answer, grade, total
+from agency.evals._trials import Answerer, Score, answer, grade, total, with_cost
 
 T = TypeVar("T")
 
@@ -97,8 +99,13 @@ class Run:
     async def _answer(self, number: int) -> None:
         blank = replace(self._trials[number], error=None)
         place = self._places[blank.case]
-        case = cells_of(self._cases[place][1])
-        trial, result = await answer(blank, self._agents[blank.agent], place, case, self._output)
+        agent, case = self._agents[blank.agent], cells_of(self._cases[place][1])
+        with recorded(trial=TrialStart(blank.repeat, time.time())) as recorder:
+            try:
+                trial, result = await answer(blank, agent, place, case, self._output, recorder)
+            except asyncio.CancelledError:
+                self._trials[number] = with_cost(self._trials[number], recorder.attempts)
+                raise
         self._trials[number], self._results[number] = trial, result
         if result.error is not None and ends_job(result.error):
             self._stopped_by = self._stopped_by or trial.error
@@ -106,11 +113,14 @@ class Run:
     async def _grade(self, number: int, name: str) -> None:
         result = self._results[number]
         case = cells_of(self._cases[result.index][1])
-        given, usd, is_the_end = await grade(name, self._scores[name], case, result.value)
-        trial = self._trials[number]
-        self._trials[number] = replace(
-            trial, scores=trial.scores | {name: given}, judge_usd=total([trial.judge_usd, usd])
-        )
+        with recorded() as recorder:
+            try:
+                given, is_the_end = await grade(name, self._scores[name], case, result.value)
+            finally:  # Other scores may have changed the trial meanwhile, and a cancelled call costs too.
+                trial = self._trials[number]
+                usd = total([trial.judge_usd, *(attempt.original_usd() for attempt in recorder.attempts)])
+                self._trials[number] = replace(trial, judge_usd=usd)
+        self._trials[number] = replace(self._trials[number], scores=trial.scores | {name: given})
         if is_the_end:
             self._stopped_by = self._stopped_by or f"this: {given.reason}"
         if name in self._batched_scores[-1:]:

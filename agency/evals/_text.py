@@ -25,13 +25,27 @@ def summarise(report: Any, margin: float, baseline: Any) -> str:
 
 def choice(report: Any, score: str, margin: float) -> str:
     """Say which agent of a complete report is the cheapest that is shown to be good enough."""
-    best, *others = report.as_good(score, margin=margin)
-    within = f"shown to be within {margin:g} of the best"
-    if not others:
-        return f"On {score}, {best} scored highest, and no other is {within}."
+    good, within = report.as_good(score, margin=margin), f"shown to be within {margin:g} of the best"
+    if len(good) < 2:
+        return f"On {score}, {f'only {good[0]}' if good else 'no agent'} is {within}."
     if (cheapest := report.cheapest(score, margin=margin)) is None:
-        return f"On {score}, these are {within}, but a price is not known: {', '.join([best, *others])}."
-    return f"On {score}, the cheapest that is {within} is {cheapest}."
+        return f"On {score}, these are {within}, but a price is not known: {', '.join(good)}."
+    has_calls = any(trial.calls for trial in report.trials if trial.agent == cheapest)
+    caveat = "" if has_calls else ", which made no call that could be counted"
+    return f"On {score}, the cheapest that is {within} is {cheapest}{caveat}."
+
+
+def score_text(report: Any, name: str, score: str) -> str:
+    if not (scored := len(report.by_case(name, score))):
+        return "unscored"
+    return f"{report.score(name, score, partial=True)}{f' on {scored}' * (scored < len(report.cases))}"
+
+
+def cost_note(report: Any, name: str) -> str:
+    """Say how many of its trials an agent's cost is for, if an outage or a stop has left some out."""
+    trials = [trial for trial in report.trials if trial.agent == name]
+    ended = sum(trial.error is None or trial.unscored is None for trial in trials)
+    return f" for {ended} of {len(trials)}" if ended < len(trials) else ""
 
 
 def _incomplete(report: Any) -> Iterator[str]:
@@ -50,8 +64,8 @@ def _table(report: Any) -> Iterator[str]:
         failed = sum(trial.error is not None and trial.unscored is None for trial in trials)
         seconds = report.seconds(name)
         time = "-" if seconds is None else f"{seconds:.2f}"
-        scores = [_score(report, name, score) for score in report.scores]
-        rows.append([name, *scores, str(failed), _dollars(report.usd(name)), time])
+        scores = [score_text(report, name, score) for score in report.scores]
+        rows.append([name, *scores, str(failed), _dollars(report.usd(name)) + cost_note(report, name), time])
     yield format_table(rows, text_columns=1 + len(report.scores))
 
     repeats = len(report.trials) // (len(report.agents) * len(report.cases))
@@ -63,12 +77,6 @@ def _table(report: Any) -> Iterator[str]:
         yield f"Trials from a cache, which have their original cost and no time: {replayed}."
     if report.judge_usd != 0:
         yield f"The cost of judging: {_dollars(report.judge_usd)}."
-
-
-def _score(report: Any, name: str, score: str) -> str:
-    if not (scored := len(report.by_case(name, score))):
-        return "unscored"
-    return f"{report.score(name, score, partial=True)}{f' on {scored}' * (scored < len(report.cases))}"
 
 
 def _differences(comparisons: Sequence[Comparison], cases: Sequence[Case]) -> Iterator[str]:

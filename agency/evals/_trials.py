@@ -1,7 +1,7 @@
 """Having one agent answer one case, and one score grade that answer."""
 
 import numbers
-import time
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -9,7 +9,8 @@ from typing import Any
 
 from agency import Agent, Result, Usage, each, errors
 from agency._calls.attempt import Attempt
-from agency._calls.scope import TrialStart, recorded
+from agency._calls.complaints import TAKES_NO_FILES, cause_of
+from agency._calls.recorder import Recorder
 from agency._runtime.event_loops import call_and_await, stray_cancellation_as_error
 from agency._util.checks import as_bool
 from agency.evals._cases import Cells, answer_as_json
@@ -19,7 +20,7 @@ from agency.tables._answers import error_text
 Answerer = Agent | Callable[[Any, str], Awaitable[Any]]
 Score = Callable[[Any, Any], Any]
 
-# The library's errors that are the agent's own doing. Its others say nothing of how good the agent is.
+# The library's errors that are the agent's own doing. Most others say nothing of how good it is.
 _FAILURES = (
     errors.OutputError,
     errors.ContextOverflowError,
@@ -29,40 +30,35 @@ _FAILURES = (
     errors.Paused,
 )
 _OUTAGES = ("TransientError", "IncompleteReplyError", "RequestError")
+_TAKES_NO_TOOLS = re.compile(
+    r"no place for tools|support tools|support tool use"
+)  # Local, Ollama, OpenRouter.
 
 
 async def answer(
-    blank: Trial, agent: Answerer, index: int, case: Cells, output: object
+    blank: Trial, agent: Answerer, index: int, case: Cells, output: object, recorder: Recorder
 ) -> tuple[Trial, Result[Any]]:
-    """Return the trial with its answer. If there is none, the trial has its grades already."""
+    """Return the trial with its answer. If there is none, the trial has its grades already.
+
+    `recorder` is that of the scope. The caller holds it, so that a cancelled answer has its cost too.
+    """
     text, attachments = case.asked
-    with recorded(trial=TrialStart(blank.repeat, time.time())) as recorder:
-        result = Result(index=index, item=case, value=None, error=None, turn=recorder.record())
-        try:
-            if isinstance(agent, Agent):
-                async with each(
-                    agent, [case], prompt=lambda _: [text, *attachments], output=output
-                ) as results:
-                    result = replace(await anext(results), index=index)
-            else:
-                with stray_cancellation_as_error():
-                    result = replace(result, value=await call_and_await(agent, case, text))
-        except Exception as error:
-            result = replace(result, error=error)
+    result = Result(index=index, item=case, value=None, error=None, turn=recorder.record())
+    try:
+        if isinstance(agent, Agent):
+            async with each(agent, [case], prompt=lambda _: [text, *attachments], output=output) as results:
+                result = replace(await anext(results), index=index)
+        else:
+            with stray_cancellation_as_error():
+                result = replace(result, value=await call_and_await(agent, case, text))
+    except Exception as error:
+        result = replace(result, error=error)
     if not result.turn.calls:  # `each` gives no record for a function, or for a turn that ends the job.
         result = replace(result, turn=recorder.record())
 
     attempts = recorder.attempts
-    trial = replace(
-        blank,
-        messages=tuple(result.messages),
-        turn=result.turn.id,
-        calls=len(attempts),
-        usage=sum((attempt.usage + attempt.replayed_usage for attempt in attempts), Usage()),
-        usd=total(attempt.original_usd() for attempt in attempts),
-        replayed=any(attempt.outcome == "cached" for attempt in attempts),
-    )
-    if (outage := _outage(result.error, attempts)) is not None:
+    trial = replace(with_cost(blank, attempts), messages=tuple(result.messages), turn=result.turn.id)
+    if (outage := _outage(result.error, attempts, has_files=bool(attachments))) is not None:
         return replace(trial, error=outage, scores=dict.fromkeys(blank.scores, Grade(None, outage))), result
     if result.error is not None:
         failure = _described(result.error)
@@ -74,16 +70,23 @@ async def answer(
     return replace(trial, answer=answer_as_json(result.value)), result
 
 
-async def grade(name: str, score: Score, case: Cells, value: Any) -> tuple[Grade, float | None, bool]:
-    """Return the grade, the dollars that it cost, and whether its error would strike every other case too."""
-    with recorded() as recorder:
-        try:
-            with stray_cancellation_as_error():
-                given, ends_job = _checked(await call_and_await(score, case, value)), False
-        except Exception as error:
-            given = Grade(None, f"The score {name!r} failed. {_described(error)}")
-            ends_job = errors.ends_job(error)
-    return given, total(attempt.original_usd() for attempt in recorder.attempts), ends_job
+async def grade(name: str, score: Score, case: Cells, value: Any) -> tuple[Grade, bool]:
+    """Return the grade, and whether its error would strike every other case too."""
+    try:
+        with stray_cancellation_as_error():
+            return _checked(await call_and_await(score, case, value)), False
+    except Exception as error:
+        return Grade(None, f"The score {name!r} failed. {_described(error)}"), errors.ends_job(error)
+
+
+def with_cost(trial: Trial, attempts: Sequence[Attempt]) -> Trial:
+    return replace(
+        trial,
+        calls=len(attempts),
+        usage=sum((attempt.usage + attempt.replayed_usage for attempt in attempts), Usage()),
+        usd=total(attempt.original_usd() for attempt in attempts),
+        replayed=any(attempt.outcome == "cached" for attempt in attempts),
+    )
 
 
 def total(amounts: Iterable[float | None]) -> float | None:
@@ -92,8 +95,10 @@ def total(amounts: Iterable[float | None]) -> float | None:
     return None if None in listed else sum(filter(None, listed), 0.0)
 
 
-def _outage(error: Exception | None, attempts: Sequence[Attempt]) -> str | None:
+def _outage(error: Exception | None, attempts: Sequence[Attempt], *, has_files: bool) -> str | None:
     """Return what kept the agent from a fair try, if anything did."""
+    if isinstance(error, errors.AgencyError) and _cannot_take_the_case(error, has_files=has_files):
+        return None
     if error is not None and not isinstance(error, _FAILURES):
         # A client of the user's own raises errors of its own, such as `ConnectionError`.
         is_from_client = bool(attempts) and attempts[-1].error == type(error).__name__
@@ -104,6 +109,19 @@ def _outage(error: Exception | None, attempts: Sequence[Attempt]) -> str | None:
         if last.error in _OUTAGES:
             return f"{last.error}: {name!r} got no reply from its model."
     return None
+
+
+def _cannot_take_the_case(error: errors.AgencyError, *, has_files: bool) -> bool:
+    """Whether a request was rejected for the case's words or files, or for the agent's tools."""
+    words, cause = str(error).lower(), cause_of(error)
+    if isinstance(error, errors.RequestError) and _TAKES_NO_TOOLS.search(words):
+        return True
+    if cause == "files" and TAKES_NO_FILES.search(words):
+        return has_files
+    # The complaint about an unknown model may hold any word, as in "model x-vision: see the documentation".
+    if not isinstance(error, errors.RequestError) or re.search(r"\bmodel\b", words):
+        return False
+    return cause == "content" or (cause == "files" and has_files)
 
 
 def _checked(given: Any) -> Grade:

@@ -54,7 +54,7 @@ def run_eval(server, *flags, cases="cases.csv", scores=("--expect", "answer")):
 
 def test_models_are_compared_and_the_report_is_written_in_each_form(server):
     done = run_eval(server, *BOTH, "--out", "r.json", "--out", "new/r.html", "--out", "r.csv")
-    verdict = f"{BAD} against {GOOD}, match: worse on 8 cases"
+    verdict = f"{BAD} against {GOOD}, match: worse, from 8 cases"
     assert (done.returncode, done.stderr) == (0, "")
     assert verdict in done.stdout
     assert verdict in Path("new/r.html").read_text(encoding="utf-8")
@@ -230,8 +230,8 @@ def test_only_a_run_that_passes_replaces_its_baseline(server):
     before, flags = Path("base.json").read_bytes(), ["--baseline", "base.json", "--out", "./base.json"]
 
     worse = run_eval(server, *flags, "--system", "Err.", "--out", "r.html")
-    assert (worse.returncode, "worse on 8 cases" in worse.stdout) == (4, True)
-    assert "worse on 8 cases" in Path("r.html").read_text(encoding="utf-8")
+    assert (worse.returncode, "worse, from 8 cases" in worse.stdout) == (4, True)
+    assert "worse, from 8 cases" in Path("r.html").read_text(encoding="utf-8")
     server.add(Fault.status(401))
     assert run_eval(server, *flags).returncode == 3
     assert Path("base.json").read_bytes() == before
@@ -240,6 +240,40 @@ def test_only_a_run_that_passes_replaces_its_baseline(server):
     unsure = run_eval(server, *flags)
     assert (unsure.returncode, "cannot tell from 8 cases" in unsure.stdout) == (0, True)
     assert Report.load("base.json").score(GOOD).mean == 7 / 8
+
+
+def test_a_baseline_still_gates_cases_that_have_gained_a_column(server):
+    run_eval(server, "--out", "base.json")
+    Path("cases.csv").write_text("note,question,answer\n" + "".join(f"x,q{n},Q{n}\n" for n in range(8)))
+    assert run_eval(server, "--baseline", "base.json").returncode == 0
+    assert run_eval(server, "--baseline", "base.json", "--system", "Err.").returncode == 4
+
+
+def test_the_tiny_model_is_explained_only_if_nobody_named_it(server, monkeypatch):
+    monkeypatch.delenv("AGENCY_MODEL", raising=False)
+    monkeypatch.setattr("agency.cli._script.DEFAULT_MODEL", BOTH[1])
+    words = [
+        "eval",
+        "cases.csv",
+        "--prompt",
+        "{{ question }}",
+        "--expect",
+        "answer",
+        "--base-url",
+        server.url,
+    ]
+    assert "Using a tiny" in run_agency(*words).stderr
+    assert run_agency(*words, *BOTH[:2]).stderr == ""
+
+
+def test_a_key_that_the_server_quotes_is_in_no_report(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-made-up-for-this-test-0123456789")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    server.add(Fault.status(401, f"Incorrect API key: {key}"))
+    words = ["eval", "cases.csv", "--prompt", "{{ question }}", "--expect", "answer", *BOTH[:2]]
+    run_agency(*words, "--out", "r.json", "--out", "r.html")
+    for text in (Path(name).read_text(encoding="utf-8") for name in ("r.json", "r.html")):
+        assert ("Incorrect API key" in text, key in text) == (True, False)
 
 
 def test_a_baseline_of_one_agent_stands_for_another_model(server):

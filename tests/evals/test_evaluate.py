@@ -7,6 +7,7 @@ import pytest
 
 from agency import Agent, Batched, Budget, Cached, MemoryCache, Recordings, Usage, errors
 from agency.evals import Grade, evaluate, judge
+from agency.providers._wire.failures import failure
 from agency.systems import TaskLoop
 from agency.testing import FakeServer, Fault, ScriptedClient
 
@@ -124,6 +125,56 @@ async def test_an_unknown_model_a_lost_connection_and_a_helpers_outage_are_unsco
     assert "'helper' got no reply" in report.trials[2].unscored
 
 
+@pytest.mark.parametrize(
+    ("status", "message", "as_row", "as_document"),
+    [
+        (400, "Your prompt was flagged as violating our usage policy.", 0, 0),
+        (403, "org/m requires moderation. Your input was flagged.", 0, 0),
+        (400, "m does not support tools", 0, 0),
+        (400, "This model does not support image input.", None, 0),
+        (400, "Could not process image.", None, 0),
+        (400, "There is no model x-vision. See the documentation.", None, None),
+        (400, "x-moderation is not a valid model ID", None, None),
+        (400, "top_k is too high.", None, None),
+    ],
+)
+async def test_a_rejection_counts_only_if_the_agent_cannot_take_the_case(
+    status, message, as_row, as_document, tmp_path
+):
+    (tmp_path / "scan.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    asked = agent(default=failure({"error": {"message": message}}, status=status))
+    assert values(await run(asked, 1)) == [as_row]
+    assert values(await run(asked, tmp_path, prompt="Read.")) == [as_document]
+
+
+@pytest.mark.parametrize("stalls", ["agent", "judge"])
+async def test_a_stopped_run_keeps_the_cost_of_the_work_under_way(stalls):
+    stop, paying = (
+        asyncio.Event(),
+        Agent("a", client=Budget(ScriptedClient(default=echo), calls=9, prices=PRICES)),
+    )
+
+    async def pay_and_stall(*_):
+        paying.listen("Hi.")
+        await paying.respond()
+        stop.set()
+        await forever()
+
+    if stalls == "agent":
+        report = await run({"a": pay_and_stall}, 1, stop=stop)
+    else:
+        report = await run({"a": lambda *_: "0"}, 1, scores={"s": pay_and_stall}, stop=stop)
+    assert (report.usd("a"), report.judge_usd) == ((0.01, 0) if stalls == "agent" else (0, 0.01))
+    assert values(report) == [None]
+
+
+async def test_a_sheet_and_an_encoding_can_be_named(tmp_path):
+    (file := tmp_path / "cases.csv").write_text("q\ncafé\n", encoding="cp1252")
+    assert (await run(agent(), file, encoding="cp1252")).trials[0].answer == "café"
+    with pytest.raises(ValueError, match="not a workbook"):
+        await run(agent(), file, sheet="Two")
+
+
 async def test_a_spent_budget_leaves_pairs_and_what_was_paid_for():
     client = ScriptedClient(default=echo)
     budget = Budget(client, calls=6)
@@ -133,6 +184,7 @@ async def test_a_spent_budget_leaves_pairs_and_what_was_paid_for():
     comparison = report.compare("a", "b")
     assert (comparison.cases, comparison.unscored, len(report.trials)) == (3, 7, 20)
     assert "INCOMPLETE: 14 of 20" in str(report)
+    assert str(report).count(" for 3 of 10") == 2
     assert "Not asked, after BudgetError" in str(report)
     for figure in (lambda: report.difference("a", "b"), lambda: report.score("a")):
         with pytest.raises(ValueError, match=r"incomplete.*BudgetError"):
@@ -204,9 +256,9 @@ async def test_repeats_are_new_samples_in_helpers_too_and_replay_alike():
     assert (sorted(first), second) == (["0", "1", "2"], first)
 
 
-@pytest.mark.parametrize("failure", [said("No.", finish="refusal"), said("Cut", finish="length"), said("")])
-async def test_a_cache_gives_a_failed_case_no_second_chance(failure):
-    asked = Agent("a", client=Cached(ScriptedClient(failure, default=echo), MemoryCache()))
+@pytest.mark.parametrize("reply", [said("No.", finish="refusal"), said("Cut", finish="length"), said("")])
+async def test_a_cache_gives_a_failed_case_no_second_chance(reply):
+    asked = Agent("a", client=Cached(ScriptedClient(reply, default=echo), MemoryCache()))
     assert [values(await run(asked, 1)) for _ in range(3)] == [[0]] * 3
     asked.listen("0")
     assert await asked.respond() == "0"

@@ -107,6 +107,10 @@ def test_incompleteness_comes_first_and_then_the_cases_that_differ():
     assert sorted(order, key=text.index) == order
 
 
+def test_the_table_says_that_a_score_is_for_fewer_cases():
+    assert ") on 1</td>" in render(report_of({"a": [1, None], "b": [1, 0]}))
+
+
 def test_a_report_with_no_score_has_a_page_but_no_chart():
     page = Parsed(render(report_of({"a": [None], "b": [None]})))
     assert ("unscored" in page.text, "svg" in page.names) == (True, False)

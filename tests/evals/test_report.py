@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -39,11 +40,13 @@ async def test_a_difference_is_better_worse_or_not_told():
         report.score("new", "rihgt")
 
 
-async def test_neither_repeats_nor_copies_are_new_cases():
+async def test_neither_repeats_nor_copies_are_new_cases(caplog, tmp_path):
     once = await scoring(range(5), a=bool)
     repeated, copied = await scoring(range(5), repeats=9, a=bool), await scoring([*range(5)] * 9, a=bool)
     assert once.score("a") == repeated.score("a") == copied.score("a")
-    assert "as copies of other rows: 40." in str(copied)
+    copied.save(page := tmp_path / "page.html")
+    for text in (str(copied), caplog.text, page.read_text(encoding="utf-8")):
+        assert "as copies of other rows: 40." in text
 
 
 async def test_the_cheapest_must_be_shown_to_be_good_enough_and_have_a_price():
@@ -51,10 +54,27 @@ async def test_the_cheapest_must_be_shown_to_be_good_enough_and_have_a_price():
     many, few = await scoring(range(100), **agents), await scoring(range(20), **agents)
     assert priced(many, big=3, small=2, tiny=1).cheapest() == "small"
     assert priced(many, big=3, small=2, tiny=1).cheapest(margin=0.4) == "tiny"
-    assert priced(few, big=3, small=2, tiny=1).cheapest() == "big"
+    assert priced(few, big=3, small=2, tiny=1).cheapest() is None
+    assert "no agent is shown to be within 0.05" in str(few)
+    assert "is big, which made no call that could be counted" in str(many)
     unknown = priced(many, big=3, small=None, tiny=1)
     assert (unknown.cheapest(), unknown.usd("small")) == (None, None)
     assert "a price is not known" in str(unknown)
+
+
+async def test_a_copy_of_the_top_scorer_is_not_as_good_while_a_third_agent_may_be_better():
+    report = await scoring(range(100), top=lambda q: q >= 30, copy=lambda q: q >= 30, other=lambda q: q < 69)
+    assert report.as_good() == []
+
+
+async def test_a_new_column_makes_no_new_case_unless_it_alone_tells_two_apart():
+    def run(cases):
+        return evaluate({"a": lambda *_: 1}, cases, prompt="{{ q }}", scores={"s": lambda *_: 1})
+
+    old = await run([{"q": q} for q in "abc"])
+    new = await run([{"q": q, "note": n} for n, q in enumerate("abbd")])
+    [found] = new.comparisons(old)
+    assert (found.cases, found.added, found.removed) == (1, 3, 2)
 
 
 async def test_a_baseline_is_paired_by_what_a_case_holds():
@@ -107,6 +127,13 @@ def test_a_table_has_a_row_for_each_trial_and_no_formula(hostile, suffix, tmp_pa
     assert (second["agency_agent"], float(second["n"]), float(second["s score"])) == ("b", 1.5, 0)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="File modes are POSIX's.")
+@pytest.mark.parametrize("name", ["report.json", "report.html"])
+def test_a_file_with_the_messages_is_private(hostile, name, tmp_path):
+    hostile.save(tmp_path / name)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+
+
 def test_another_suffix_is_refused(hostile, tmp_path):
     with pytest.raises(ValueError, match="must end in"):
         hostile.save(tmp_path / "report.txt")
@@ -130,5 +157,6 @@ async def test_version_1_opens_and_pairs_with_todays_cases():
 def test_a_damaged_or_newer_file_is_refused(damage, tmp_path):
     damage(data := json.loads((ROOT / "tests/stored/0.3/report.json").read_text()))
     (tmp_path / "report.json").write_text(json.dumps(data))
-    with pytest.raises(FormatError):
+    with pytest.raises(FormatError) as caught:
         Report.load(tmp_path / "report.json")
+    assert "Error(" not in str(caught.value)

@@ -77,7 +77,11 @@ class Agents:
 
     async def _model(self, name: str) -> Agent:
         if name not in self._by_model:
-            agent = await self._open(model=name, max_tokens=None, temperature=None, effort=None)
+            # `open_model` says that the default is a tiny model only if it is given no name.
+            is_default = not self._arguments.model and name == model_name(None)
+            agent = await self._open(
+                model=None if is_default else name, max_tokens=None, temperature=None, effort=None
+            )
             check_priced(agent.config.client, self._arguments)
             self._by_model[name] = agent
         return self._by_model[name]
