@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("request", nargs="*", help="the request (default: what is piped in)")
     stored = parser.add_mutually_exclusive_group()
     stored.add_argument("--list", action="store_true", help="list the stored agents")
-    stored.add_argument("--show", metavar="ID", help="show one agent's prompt and statistics")
+    stored.add_argument("--show", metavar="ID", help="show one agent's prompt, code and statistics")
     stored.add_argument("--delete", metavar="ID", help="delete one agent, and all that it created")
     add_store_arguments(parser, "microagents")
     add_code_arguments(parser)
@@ -106,7 +106,7 @@ async def _manage(store: MicroagentStore, arguments: argparse.Namespace) -> int:
         show(f"Agents deleted: {len(agents) - len(await store.all())}\n")
     else:
         fields = asdict(agent) | {"demoted": agent.demoted}
-        prompt = fields.pop("prompt")
+        prompt = "\n\n".join(filter(None, [fields.pop("prompt"), fields.pop("code")]))
         show("".join(f"{name}: {value}\n" for name, value in fields.items()) + f"\n{prompt}\n")
     return 0
 

@@ -10,6 +10,7 @@ import pytest
 from agency import Agent, AuthError, Budget, Tool
 from agency.cli._micro import original_provider
 from agency.cli._web.board import Board
+from agency.providers import Local
 from agency.systems import Microagents
 from agency.testing import FakeServer, ScriptedClient
 from agency.tools import Fetch, Python
@@ -229,6 +230,73 @@ async def test_the_prime_may_answer_by_itself_and_sees_its_last_answer_whole():
     assert long in prompts(client)[-1]
 
 
+@pytest.mark.parametrize(
+    "evasion",
+    [
+        filled(action="answer", input="Das kann ich nicht.", input_is="inability"),
+        filled(action="answer", input="Counting comes next.", input_is="plan"),
+        filled(needs="calculation", action="answer", input="About 400,000.", input_is="result"),
+        answer("I'm sorry, but I don't have access to files."),
+        answer("To answer that, I will delegate the sum."),
+    ],
+)
+@pytest.mark.parametrize("persists", [False, True])
+async def test_a_prime_that_leaves_work_undone_must_delegate_it_and_is_not_done_otherwise(evasion, persists):
+    # An empty purpose is refused, so the prime that persists gets no agent.
+    moves = [delegate(""), evasion] if persists else [delegate("add"), answer("Five.")]
+    team, client = micro([evasion, *moves], add_0=[answer("5")])
+    outcome = await team.run("Go.")
+    assert client.requests[1].output_schema["properties"]["action"]["const"] == "delegate"
+    expected = ("gave_up", json.loads(evasion)["input"]) if persists else ("done", "Five.")
+    assert (outcome.stop, outcome.answer) == expected
+
+
+async def test_a_prime_that_stops_half_way_goes_on():
+    half = answer("Next, I will calculate the rest.")
+    team, _ = micro([delegate("add"), half, delegate("add"), answer("Ten.")], add_0=[answer("5")] * 2)
+    outcome = await team.run("Go.")
+    assert (outcome.stop, outcome.answer) == ("done", "Ten.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "stop"),
+    [
+        ({"needs": "nothing", "input": "Hello! I can't wait to help.", "input_is": "result"}, "done"),
+        ({"needs": "nothing", "input": "I will be late. I cannot come.", "input_is": "result"}, "done"),
+        ({"needs": "file", "input": "Which file?", "input_is": "question"}, "done"),
+        ({"needs": "tool", "input": "That would do harm.", "input_is": "refusal"}, "gave_up"),
+    ],
+)
+async def test_talk_takes_one_call_and_a_refusal_is_not_overruled(fields, stop):
+    team, client = micro([filled(action="answer", **fields)])
+    assert ((await team.run("Hi.")).stop, len(client.requests)) == (stop, 1)
+
+
+async def test_the_middle_of_a_long_result_is_kept_if_it_bears_on_the_request():
+    def read(name: str) -> str:
+        return "Nothing here.\n" * 3000 + "The vault opens with 7741.\n" + "Nothing here.\n" * 3000
+
+    cast = Cast(
+        [delegate("find", "What opens the vault?"), answer("7741")],
+        find_0=[filled(action="read", input="x"), answer("5")],
+    )
+    agent, client = scripted(default=cast, tools=[read])
+    outcome = await Microagents(agent, embedder=Words(), starters=False, context_chars=3000).run("Go.")
+    for prompt in asked(client, "Ran read"):
+        assert "The vault opens with 7741." in prompt
+        assert "characters cut" in prompt
+    assert len(asked(client, "Ran read")) == 2
+    assert "a result of read" in of_kind(outcome, "shortened")[0]
+
+
+async def test_an_early_turn_of_a_long_conversation_is_recalled():
+    team, client = micro([answer("Noted. " * 30)] * 16, {"context_chars": 1500})
+    for request in ["My cat is called Miso.", *["More talk."] * 14, "What is my cat called?"]:
+        outcome = await team.run(request)
+    assert "Miso" in prompts(client)[-1]
+    assert "the conversation" in of_kind(outcome, "shortened")[0]
+
+
 def mailing(prime, options=None, **scripts):
     """A team with a tool that has a side effect, and what that has sent."""
     sent = []
@@ -243,34 +311,34 @@ def mailing(prime, options=None, **scripts):
     return Microagents(agent, embedder=Words(), starters=False, **options or {}), client, sent
 
 
-def once_sent(sent, reply):
-    """Return a step that waits until another candidate has called the tool."""
-
-    async def step():
-        while not sent():
-            await asyncio.sleep(0)
-        return reply
-
-    return step
-
-
 def send(text):
     return filled(action="send", input=text)
 
 
-async def test_only_one_racing_candidate_has_side_effects():
+async def test_with_a_tool_that_has_side_effects_no_second_candidate_is_made_if_the_first_passes():
     scripts = {f"mail_{n}": [send(f"Hello, in manner {n}"), answer("5")] for n in range(3)}
-    team, _, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
-    assert ((await team.run("Go.")).stop, len(sent)) == ("done", 1)
+    team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
+    outcome = await team.run("Go.")
+    assert (outcome.stop, sent, len(client.requests)) == ("done", ["Hello, in manner 0"], 6)
+    assert (of_kind(outcome, "candidate"), of_kind(outcome, "cancelled")) == (["number 1"], [])
+
+
+async def test_a_model_in_this_process_gets_the_next_candidate_only_after_one_has_failed(monkeypatch):
+    monkeypatch.setattr("agency.providers.local.import_engine", lambda: None)
+    cast = Cast([delegate("add"), answer("Five.")], add_0=[answer("1")], add_1=[answer("5")])
+
+    class Wrapper:
+        client = Local("never/loaded")
+        complete = ScriptedClient(default=cast).complete
+
+    team = Microagents(Agent("a", client=Wrapper()), embedder=Words(), starters=False, max_evolutions=0)
+    kinds = [e.kind for e in (await team.run("Go.")).events if e.kind in ("candidate", "failed", "kept")]
+    assert kinds == ["candidate", "failed", "candidate", "kept"]
 
 
 async def test_what_a_failed_candidate_did_is_shown_to_the_next_and_not_done_again():
-    # The second chooses once before it knows what the first has done, and then again.
-    scripts = {
-        "mail_0": [send("hi"), answer("1")],
-        "mail_1": [once_sent(lambda: sent, send("hello")), send("hi"), answer("5")],
-    }
-    team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
+    scripts = {"mail_0": [send("hi"), answer("1")], "mail_1": [send("hi"), answer("5")]}
+    team, client, sent = mailing([delegate("mail"), answer("Done.")], {"max_evolutions": 0}, **scripts)
     outcome = await team.run("Go.")
     assert (outcome.stop, sent, len(of_kind(outcome, "skipped"))) == ("done", ["hi"], 1)
     assert "An earlier attempt did this, so it stands. Ran send: hi" in asked(client, "Criticise")[-1]
@@ -299,16 +367,6 @@ async def test_failed_helpers_and_a_second_delegation_do_not_repeat_a_side_effec
     team.agent = team.agent.fork(client=(client := ScriptedClient(default=model)))
     assert ((await team.run("Go.")).stop, sent) == ("gave_up", ["hi"])
     assert "An earlier attempt did this, so it stands. Ran send: hi" in prompts(client)[-1]
-
-
-async def test_a_candidate_that_only_answers_cannot_cancel_one_that_is_making_a_change():
-    scripts = {
-        "mail_0": [send("hi"), answer("sent 5")],
-        "mail_1": [once_sent(lambda: sent, answer("nothing sent 5"))],
-    }
-    team, client, sent = mailing([delegate("mail"), answer("Done.")], **scripts)
-    assert of_kind(await team.run("Go."), "tool_end") == ["sent hi"]
-    assert "Result: sent 5" in prompts(client)[-1]
 
 
 async def test_helpers_of_different_candidates_do_not_each_have_the_side_effect():

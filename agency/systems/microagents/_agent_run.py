@@ -1,6 +1,7 @@
 """One agent's work on one request."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,10 +24,15 @@ class AgentRun:
         inherited: The calls of failed attempts that this agent has been shown.
         withheld: The keys of the inherited calls that this agent chose to repeat, and was asked to rethink.
         transcript: Each action with its result, and at last the answer.
+        results: What each of this agent's actions, and each inherited call, gave.
+        snippets: The Python in the transcript that ran without an error, in order.
+        proven: The indexes of the snippets that the judge says the answer rests on.
         findings: The actions that are not among `calls`, with their results.
         failed_findings: The `findings` of the attempts that failed at this agent's latest delegation.
         delegated: Whether this agent has handed work to another agent.
         helped: Whether an agent that got such work has passed the judge.
+        was_sent_back: Whether the prime agent has been made to delegate in place of an answer.
+        shortfall: What the prime agent's answer is instead of a result, such as "plan".
     """
 
     run: Run
@@ -39,12 +45,17 @@ class AgentRun:
     inherited: list[Call] = field(default_factory=list)
     withheld: set[str] = field(default_factory=set)
     transcript: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
+    snippets: list[str] = field(default_factory=list)
+    proven: list[int] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
     failed_findings: list[str] = field(default_factory=list)
     tool_calls: int = 0
     used_web: bool = False
     delegated: bool = False
     helped: bool = False
+    was_sent_back: bool = False
+    shortfall: str | None = None
     answer: str = ""
     criticism: str = ""
 
@@ -68,12 +79,21 @@ class AgentRun:
     ) -> "AgentRun":
         return AgentRun(self.run, agent, request, store, self, Attempt(lock), self.calls)
 
-    def catch_up(self) -> bool:
-        """Add the calls of failed attempts to the transcript. Return whether any call was new."""
-        news = [call for call in self.calls if call.is_left_over and call not in self.inherited]
-        self.inherited += news
-        self.transcript += [f"An earlier attempt did this, so it stands. {call.report}" for call in news]
-        return bool(news)
+    def note(self, entry: str, code: str = "") -> None:
+        """Add to the transcript. Code that worked gets a number, by which the judge can name it."""
+        if code:
+            self.snippets.append(code)
+            entry = f"(Code {len(self.snippets)}) {entry}"
+        self.transcript.append(entry)
+
+    def catch_up(self) -> None:
+        """Add the calls of failed attempts to the transcript."""
+        for call in self.calls:
+            if call.is_left_over and call not in self.inherited:
+                self.inherited.append(call)
+                self.results.append(call.result or "")
+                code = "" if self.caller is None else call.code
+                self.note(f"An earlier attempt did this, so it stands. {call.report}", code)
 
     def withhold(self, key: str) -> str | None:
         """Return what a failed attempt got from this very call, the first time that it is chosen."""
@@ -86,6 +106,9 @@ class AgentRun:
     async def children(self, toolkit: Toolkit) -> list[Microagent]:
         """Return the agents that this agent has created and that can work with these tools."""
         return await self.store.working_for(self.agent.id, web=toolkit.fetch is not None)
+
+    async def fit(self, what: str, texts: Sequence[str], limit: int) -> list[str]:
+        return await self.run.fit(what, texts, limit, about=self.request, favour_last=True)
 
     async def ask(self, role: str, prompt: str, output: object) -> Any:
         return await self.run.ask(role, prompt, output, owner=self.name)

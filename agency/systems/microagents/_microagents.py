@@ -1,16 +1,18 @@
-"""Delegating by purpose: reuse an agent, or race three new ones and keep the first that passes."""
+"""Delegating by purpose: reuse an agent, or try up to three new ones and keep the first that passes."""
 
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from agency import Agent, Event, StepLimitError, Tool
+from agency._calls.backend import describe as describe_client
 from agency._runtime.event_loops import cancel_and_wait
 from agency._util.checks import check_count, check_number
-from agency._util.text import normalised, shorten, truncate_favouring_last, truncate_to_fit
-from agency.systems._forms import ShortText, one_of, output_model
+from agency._util.text import normalised, truncate_to_fit
+from agency.providers import Local
+from agency.systems._forms import ShortText, one_of, output_model, up_to
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._texts import ask_for_text
@@ -18,6 +20,7 @@ from agency.systems._tool_text import describe
 from agency.systems._toolkit import Toolkit
 from agency.systems.microagents._action_loop import ActionLoop
 from agency.systems.microagents._agent_run import AgentRun
+from agency.systems.microagents._code import NotReusable, reusable_code
 from agency.systems.microagents._prompts import PROMPTS
 from agency.systems.microagents._purposes import Purposes
 from agency.systems.microagents._store import PRIME, Microagent, MicroagentStore
@@ -28,17 +31,17 @@ _CANDIDATES = 3
 _SHORTLIST = 5
 _NONE = "none"
 _PASS_MARK = 4
-_REMEMBERED = 20
-
-_Verdict = output_model(criticism=ShortText, score=one_of(range(1, 6)))
+_REMEMBERED = 200
+_LEAST_OF_A_CALL = 120
 
 
 class Microagents(System):
     """A prime agent that answers by delegating to agents that are written for a purpose, judged and kept.
 
-    Later runs on the same object are follow-ups. It has `"gave_up"` if it delegated and no agent passed.
-    Besides an agent's events, it reports `delegate`, `reused`, `candidate`, `written`, `answer`, `verdict`,
-    `evolved`, `skipped`, `kept`, `cancelled`, `failed` and `demoted`.
+    Later runs on the same object are follow-ups. It has `"gave_up"` if it delegated and no agent passed, or
+    if its answer is no result. Besides an agent's events, it reports `delegate`, `reused`, `candidate`,
+    `written`, `answer`, `verdict`, `evolved`, `skipped`, `kept`, `code_not_kept`, `cancelled`, `failed`,
+    `demoted` and `shortened`.
 
     Args:
         agent: The agent to fork. The microagents may use its tools, and its `approve` applies.
@@ -86,6 +89,11 @@ class Microagents(System):
         refuse_needing_approval(self._toolkit.tools.values(), "Microagents")
         if taken := self._toolkit.tools.keys() & {"delegate", "answer"}:
             raise ValueError(f"A microagent has an action named {taken.pop()!r}, so no tool can be.")
+        # Racing candidates would each repeat a side effect, or wait in line for a model in this process.
+        self._can_race = not (
+            any(map(self._toolkit.has_side_effects, self._toolkit.tools.values()))
+            or isinstance(describe_client(self.agent.config.client).backend.provider, Local)
+        )
         self._starters = starters
         self._reuse_score = reuse_score
         self._max_evolutions = max_evolutions
@@ -131,7 +139,8 @@ class Microagents(System):
         """Add a run to the conversation. An unfinished run adds its calls, so that no call is repeated."""
         said = [] if outcome is None else [f"You: {outcome.answer}"]
         if prime.calls and (outcome is None or outcome.stop != "done"):
-            reports = truncate_to_fit([call.report for call in prime.calls], self._context_chars // 4)
+            room = max(self._context_chars // 4, _LEAST_OF_A_CALL * len(prime.calls))
+            reports = truncate_to_fit([call.report for call in prime.calls], room)
             said.append("\n".join(["That request was not finished. This was done, and stands:", *reports]))
         if said:
             self.conversation += [f"User: {prime.request}", *said]
@@ -142,9 +151,11 @@ class Microagents(System):
         except StepLimitError:
             await prime.run.conclude(self._action_loop.last_answer(prime))
             raise
+        prime.run.answer = prime.answer
         if prime.delegated and not prime.helped:
-            prime.run.answer = prime.answer
             raise GaveUp("No agent passed the judge.")
+        if prime.shortfall:
+            raise GaveUp(f"The answer is not a result, but the model's {prime.shortfall}.")
         return prime.answer
 
     async def _delegate(self, caller: AgentRun, purpose: str, request: str) -> str:
@@ -156,10 +167,11 @@ class Microagents(System):
             if agent := await self._find(caller, purpose, request):
                 answer = await self._reuse(caller.child(agent, request, caller.store, asyncio.Lock()))
             else:
-                answer = await self._race(caller, purpose, request)
+                answer = await self._create(caller, purpose, request)
         except GaveUp as failure:
             # The calls with side effects reach the caller through `catch_up`.
-            found = truncate_to_fit(list(dict.fromkeys(caller.failed_findings)), self._context_chars // 4)
+            findings = list(dict.fromkeys(caller.failed_findings))
+            found = await caller.fit("what failed agents found", findings, self._context_chars // 4)
             heading = ["What was tried and found:"] if found else []
             return "\n".join([f"Error: {failure}", *heading, *found])
         caller.helped = True
@@ -179,7 +191,7 @@ class Microagents(System):
         shortlist = [name for name, score in ranked[:_SHORTLIST] if score >= self._reuse_score]
         if not shortlist:
             return None
-        shown = shorten(request, self._context_chars // 4)
+        shown = "".join(await caller.run.fit("a request", [request], self._context_chars // 4, about=purpose))
         prompt = self.prompts.render("choose", purpose=purpose, request=shown, agents=shortlist)
         chosen = await caller.ask("chooser", prompt, output_model(agent=one_of([*shortlist, _NONE])))
         return None if chosen.agent == _NONE else children[normalised(chosen.agent)]
@@ -192,20 +204,25 @@ class Microagents(System):
             await agent_run.emit("demoted", "It keeps failing, so it will not be used again.")
         if not passed:
             raise GaveUp(f"The agent failed. {agent_run.criticism}")
+        if agent_run.agent.needs_web or not agent_run.used_web:  # An offline agent's code must work offline.
+            await self._keep_code(agent_run, agent_run.store)
         return agent_run.answer
 
-    async def _race(self, caller: AgentRun, purpose: str, request: str) -> str:
-        candidates = [
-            Microagent(id=os.urandom(4).hex(), purpose=purpose, prompt="") for _ in range(_CANDIDATES)
-        ]
+    async def _create(self, caller: AgentRun, purpose: str, request: str) -> str:
+        """Try new candidates, side by side if they can be, and keep the first that passes."""
         lock = asyncio.Lock()
-        entries = [caller.child(blank, request, MicroagentStore(), lock) for blank in candidates]
-        tasks = [
-            asyncio.create_task(self._run_candidate(caller, entry, n, lock))
-            for n, entry in enumerate(entries)
-        ]
+        entries: list[AgentRun] = []
+
+        async def try_candidate(number: int) -> AgentRun:
+            blank = Microagent(id=os.urandom(4).hex(), purpose=purpose, prompt="")
+            entries.append(entry := caller.child(blank, request, MicroagentStore(), lock))
+            return await self._run_candidate(caller, entry, number, lock)
+
+        tasks = [asyncio.create_task(try_candidate(n)) for n in range(_CANDIDATES)] if self._can_race else []
         try:
-            winner = await _first_to_pass(tasks)
+            winner = await _first_to_pass(
+                asyncio.as_completed(tasks) if tasks else map(try_candidate, range(_CANDIDATES))
+            )
         finally:
             await cancel_and_wait(*tasks)
         descendants = await winner.store.all()
@@ -218,16 +235,37 @@ class Microagents(System):
             last_input=request,
         )
         await caller.store.add([kept, *descendants])
+        await self._keep_code(winner, caller.store)
         await winner.emit("kept", id=kept.id)
-        for entry, task in zip(entries, tasks, strict=True):
+        for entry, task in zip(entries, tasks, strict=False):
             if task.cancelled():
                 await entry.emit("cancelled")
         return winner.answer
+
+    async def _keep_code(self, passed: AgentRun, store: MicroagentStore) -> None:
+        """Store the code that an answer rests on. If there is none to store, the agent's old code stays."""
+        if not passed.proven:
+            return
+        try:
+            code = reusable_code(
+                passed.snippets,
+                passed.proven,
+                request=f"{passed.run.goal} {passed.request}",
+                results=" ".join(passed.results),
+                tool_description=self._toolkit.code.description,
+            )
+        except NotReusable as reason:
+            await passed.emit("code_not_kept", str(reason))
+            return
+        if code:
+            await store.keep_code(passed.agent, code)
 
     async def _run_candidate(
         self, caller: AgentRun, agent_run: AgentRun, number: int, lock: asyncio.Lock
     ) -> AgentRun:
         """Write a candidate, and improve it until it passes. Return the run that passed."""
+        if agent_run.run.steps_left <= 0:
+            raise StepLimitError("No step is left to try a new candidate with.")
         await agent_run.emit("candidate", f"number {number + 1}")
         about = {"purpose": agent_run.agent.purpose, "request": agent_run.request}
         tools = describe(self._toolkit.tools.values())
@@ -245,7 +283,9 @@ class Microagents(System):
                 "evolve",
                 **about,
                 prompt=agent.prompt,
-                transcript=truncate_to_fit(agent_run.transcript, self._context_chars // 2),
+                transcript=await agent_run.fit(
+                    "an agent's work", agent_run.transcript, self._context_chars // 2
+                ),
                 criticism=agent_run.criticism,
             )
         await agent_run.emit("failed", agent_run.criticism)
@@ -268,28 +308,42 @@ class Microagents(System):
             await self._action_loop.work(agent_run)
         except StepLimitError:  # The prime agent's last answer can use the unfinished work.
             if agent_run.caller is not None and agent_run.transcript:
-                work = "\n".join(truncate_favouring_last(agent_run.transcript, self._context_chars // 2))
+                work = "\n".join(agent_run.transcript)
                 agent_run.caller.transcript.append(f"Unfinished work on: {agent_run.request}\n{work}")
             raise
         except GaveUp as error:
             score, agent_run.criticism = 1, str(error)
         else:
-            transcript = truncate_to_fit(agent_run.transcript, self._context_chars)
-            prompt = self.prompts.render(
-                "judge", purpose=agent_run.agent.purpose, request=agent_run.request, transcript=transcript
-            )
-            verdict = await agent_run.ask("judge", prompt, _Verdict)
-            score, agent_run.criticism = verdict.score, verdict.criticism
+            score = await self._judge(agent_run)
         await agent_run.emit("verdict", f"{score}/5. {agent_run.criticism}", score=score)
-        return bool(score >= _PASS_MARK)
+        return score >= _PASS_MARK
+
+    async def _judge(self, agent_run: AgentRun) -> int:
+        """Return the score, and note the criticism and the code that the answer rests on."""
+        if agent_run.attempt is not None:
+            await agent_run.attempt.acquire()
+        count = len(agent_run.snippets)
+        prompt = self.prompts.render(
+            "judge",
+            purpose=agent_run.agent.purpose,
+            request=agent_run.request,
+            transcript=await agent_run.fit("an agent's work", agent_run.transcript, self._context_chars),
+            has_code=count > 0,
+        )
+        code = {"code": (up_to(count, one_of(range(1, count + 1))), [count])} if count else {}
+        form = output_model(criticism=ShortText, score=one_of(range(1, 6)), **code)
+        verdict = await agent_run.ask("judge", prompt, form)
+        agent_run.criticism = verdict.criticism
+        agent_run.proven = [number - 1 for number in verdict.code] if count else []
+        return int(verdict.score)
 
 
-async def _first_to_pass(tasks: Sequence[asyncio.Task[AgentRun]]) -> AgentRun:
+async def _first_to_pass(candidates: Iterable[Awaitable[AgentRun]]) -> AgentRun:
     """When the steps run out, a candidate that is already before the judge may still win."""
     failures: list[Exception] = []
-    for finished in asyncio.as_completed(tasks):
+    for candidate in candidates:
         try:
-            return await finished
+            return await candidate
         except (GaveUp, StepLimitError) as failure:
             failures.append(failure)
     raise next((failure for failure in failures if isinstance(failure, StepLimitError)), failures[-1])

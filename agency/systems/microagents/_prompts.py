@@ -6,10 +6,19 @@ from agency.systems._texts import SHORTER
 
 PROMPTS = {
     "prime": """\
-You answer the user. You have no tools, so delegate each part of the request that needs a calculation, a \
-file or a lookup, and answer from what the agents report. If it needs none of those, answer at once.""",
+You answer the user. You have no tools, but your agents do. Delegate each part of the request that needs a \
+calculation, a file, a lookup or a tool, and answer from what the agents report. Never say that you cannot \
+do it, or what you would do: delegate it. If it needs nothing, like a greeting or a change to your last \
+answer, answer at once.""",
     "move": """\
 {{ prompt }}
+{% if code %}
+This code worked for an earlier request. If it suits this one, start by running it, with any FILL_IN \
+replaced by this request's value.
+```python
+{{ code }}
+```
+{% endif %}
 {% if cannot_fetch %}
 Code cannot call fetch() here, so give each URL to the action of that name.
 {% endif %}
@@ -35,12 +44,19 @@ Choose your next action. Give a short thought on what is needed, then the action
 {% if "delegate" in actions %}
 - delegate: Have an agent work something out. Its purpose names a general skill in a few words, and the \
 input is the whole question.
+{% if is_prime %}
+  Agents have these tools: {{ agents_tools | join(", ") }}
+{% endif %}
 {% if agents %}
   These purposes have an agent already: {{ agents | join("; ") }}
 {% endif %}
 {% endif %}
 {% if "answer" in actions %}
 - answer: Stop, and give a result that you already have. The input is passed on as it is, and nothing is run.
+{% if is_prime %}
+Last, say what your input is: a result (any finished reply), a question, a plan for work not yet done, an \
+inability to do the work, or a refusal.
+{% endif %}
 {% endif %}""",
     "arguments": ARGUMENTS,
     "repeat": NUDGE,
@@ -69,13 +85,14 @@ Its tools:
 {% endfor %}
 
 {% if number == 0 %}
-Take the most direct way, and include a few lines of sample code.
+Take the most direct way.
 {% elif number == 1 %}
 Take a careful way, which checks the input first and the result afterwards.
 {% else %}
 Take a way that differs from the obvious one, in small steps.
 {% endif %}
-Write about 50 words, for any such request. The agent has no API keys. Reply with only the instructions.""",
+Write about 50 words, for any such request, with no code and no guess at the form of the data. The agent \
+has no API keys. Reply with only the instructions.""",
     "evolve": """\
 An agent's purpose is: {{ purpose }}
 Its instructions:
@@ -95,5 +112,9 @@ What it did:
 {{ transcript | join("\\n") }}
 
 Criticise its work briefly. Then score it from 1 (wrong, invented, or resting on code that failed) to 5 \
-(correct, and borne out by what it did).""",
+(correct, and borne out by what it did).
+{% if has_code %}
+Last, list the number of each piece of code that the answer rests on. Leave out wrong tries, and mere looks \
+at the data.
+{% endif %}""",
 }

@@ -1,8 +1,7 @@
-"""Keeping the candidates of a race from each repeating a side effect.
+"""What one attempt at a request must know of the others.
 
-A candidate takes its race's lock before it calls a tool with side effects or answers, and holds it until it
-has been judged. If it passes, the others are cancelled before they have changed anything. If it fails, its
-calls are shown to every agent that works after it.
+Racing candidates take their race's lock to be judged, so that no verdict is paid for after one has passed.
+The calls with side effects of an attempt that failed are shown to every agent that works after it.
 """
 
 import asyncio
@@ -19,8 +18,7 @@ class Attempt:
         self._has_lock = False
 
     async def acquire(self) -> None:
-        if not self._has_lock:
-            self._has_lock = await self._lock.acquire()
+        self._has_lock = await self._lock.acquire()
 
     def fail(self) -> None:
         self.has_failed = True
@@ -38,12 +36,14 @@ class Call:
         report: The call and its outcome, as a transcript has them.
         result: The tool's result, or None if the call failed.
         attempts: The attempt of the agent that made the call, and the attempts of that agent's callers.
+        code: The Python that the call ran without an error, or "".
     """
 
     key: str
     report: str
     result: str | None
     attempts: Sequence[Attempt]
+    code: str
 
     @property
     def is_left_over(self) -> bool:

@@ -5,9 +5,12 @@ import sqlite3
 import tomllib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from importlib.resources import files
+from typing import Any
 
 from agency._storage.database import Database
+from agency.systems.microagents._code import without_samples
 
 PRIME = "prime"
 
@@ -19,6 +22,10 @@ CREATE TABLE IF NOT EXISTS microagents (
     failures_in_a_row INTEGER NOT NULL, tool_calls INTEGER NOT NULL, last_input TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS starters_added (id TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS microagent_code (id TEXT PRIMARY KEY, code TEXT NOT NULL);
+"""
+_SELECT = """
+SELECT microagents.*, coalesce(code, '') AS code FROM microagents LEFT JOIN microagent_code USING (id)
 """
 _INSERT = """
 INSERT INTO microagents VALUES (
@@ -48,6 +55,7 @@ class Microagent:
         parent: The id of the agent that created it, or `"prime"`.
         purpose: The skill that it is found by.
         prompt: Its instructions.
+        code: The Python that last passed the judge, with `FILL_IN` in place of that request's data, or "".
         needs_web: Whether it is left out of runs that have no `fetch`.
         evolutions: How often its prompt was rewritten before it passed.
         uses: The number of requests that it has been judged on.
@@ -61,6 +69,7 @@ class Microagent:
     parent: str = PRIME
     purpose: str
     prompt: str
+    code: str = ""
     needs_web: bool = False
     evolutions: int = 0
     uses: int = 0
@@ -80,23 +89,40 @@ class MicroagentStore:
         self._database = Database(path, "microagents", 1, _SCHEMA)
 
     async def all(self) -> list[Microagent]:
-        return _agents(await self._database.execute("SELECT * FROM microagents ORDER BY rowid"))
+        return _agents(await self._database.execute(f"{_SELECT} ORDER BY microagents.rowid"))
 
     async def working_for(self, parent: str, *, web: bool) -> list[Microagent]:
         """Return an agent's children that can be used, the most used first."""
-        query = "SELECT * FROM microagents WHERE parent = ? AND needs_web <= ? ORDER BY uses DESC, rowid"
+        query = f"{_SELECT} WHERE parent = ? AND needs_web <= ? ORDER BY uses DESC, microagents.rowid"
         children = _agents(await self._database.execute(query, parent, web))
         return [child for child in children if not child.demoted]
 
     async def add(self, agents: Iterable[Microagent]) -> None:
-        await self._database.execute_many(_INSERT, map(asdict, agents))
+        def add(connection: sqlite3.Connection) -> None:
+            for agent in agents:
+                connection.execute(_INSERT, asdict(agent))
+                if agent.code:
+                    connection.execute("REPLACE INTO microagent_code VALUES (?, ?)", (agent.id, agent.code))
+
+        await self._database.write(add)
+
+    async def keep_code(self, agent: Microagent, code: str) -> None:
+        """Replace an agent's code, and drop the untested samples in its prompt. A starter's are tested."""
+        prompt = agent.prompt if agent.id in _starters() else without_samples(agent.prompt)
+
+        def keep(connection: sqlite3.Connection) -> None:
+            if connection.execute(
+                "UPDATE microagents SET prompt = ? WHERE id = ?", (prompt, agent.id)
+            ).rowcount:
+                connection.execute("REPLACE INTO microagent_code VALUES (?, ?)", (agent.id, code))
+
+        await self._database.write(keep)
 
     async def add_starters(self) -> None:
         """Add each starter that this database has never had."""
-        starters = tomllib.loads(files(__package__).joinpath("starters.toml").read_text(encoding="utf-8"))
 
         def add(connection: sqlite3.Connection) -> None:
-            for id, fields in starters.items():
+            for id, fields in _starters().items():
                 if connection.execute("INSERT OR IGNORE INTO starters_added VALUES (?)", (id,)).rowcount:
                     connection.execute(_INSERT, asdict(Microagent(id=id, **fields)))
 
@@ -107,13 +133,22 @@ class MicroagentStore:
 
         def record(connection: sqlite3.Connection) -> bool:
             connection.execute(_RECORD, {"id": id, "request": request, "passed": passed, "calls": calls})
-            rows = connection.execute("SELECT * FROM microagents WHERE id = ?", (id,))
+            rows = connection.execute(f"{_SELECT} WHERE id = ?", (id,))
             return any(agent.demoted for agent in _agents(rows))
 
         return await self._database.write(record)
 
     async def delete(self, id: str) -> None:
-        await self._database.execute(_DELETE, id)
+        def delete(connection: sqlite3.Connection) -> None:
+            connection.execute(_DELETE, (id,))
+            connection.execute("DELETE FROM microagent_code WHERE id NOT IN (SELECT id FROM microagents)")
+
+        await self._database.write(delete)
+
+
+@cache
+def _starters() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("starters.toml").read_text(encoding="utf-8"))
 
 
 def _agents(rows: Iterable[sqlite3.Row]) -> list[Microagent]:

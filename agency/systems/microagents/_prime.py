@@ -1,0 +1,42 @@
+"""Telling whether the prime agent's answer is a result, from the reply that holds it and at no extra call."""
+
+import re
+from typing import Any
+
+from agency.systems._forms import one_of
+
+_NOTHING = "nothing"
+_RESULT, _QUESTION, _PLAN, _INABILITY, _REFUSAL = "result", "question", "plan", "inability", "refusal"
+
+NEEDS = (one_of([_NOTHING, "calculation", "file", "lookup", "tool"]), _NOTHING)
+INPUT_IS = (one_of([_RESULT, _QUESTION, _PLAN, _INABILITY, _REFUSAL]), _RESULT)
+
+# A weak model calls every answer a result, so the commonest English openings of the others are known too.
+_OPENING = r"(?:(?:I'm sorry|Sorry|Unfortunately|Sure|OK|First|Next|Now|To [^,.]{1,80})[,.!] (?:but )?)?"
+_SAYS_INABILITY = re.compile(
+    _OPENING + r"I(?: cannot| can't| am unable to|'m unable to| do not have| don't have)"
+    r" (?:directly |the |any )?(?:access|open|read|run|execute|browse|calculate|count|tools|ability)\b"
+)
+_SAYS_PLAN = re.compile(
+    _OPENING + r"(?:I will|I'll|I would|I need to|Let me) (?:need to |first |now )?"
+    r"(?:delegate|calculate|count|look up|(?:ask|use) an agent|(?:open|read) the (?:file|log))\b"
+)
+
+
+def shortfall(move: Any, *, has_delegated: bool) -> str | None:
+    """Return what the answer is instead of a result: a "plan", an "inability", a "refusal" or a "guess"."""
+    text = move.input.strip().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    if move.input_is in (_PLAN, _INABILITY, _REFUSAL):
+        return str(move.input_is)
+    if _SAYS_INABILITY.match(text):
+        return _INABILITY
+    if _SAYS_PLAN.match(text):
+        return _PLAN
+    is_guess = not has_delegated and move.input_is == _RESULT and getattr(move, "needs", _NOTHING) != _NOTHING
+    return "guess" if is_guess else None
+
+
+def must_delegate(move: Any, *, has_delegated: bool) -> bool:
+    """Whether an agent should get the work. A refusal stands, and so does an inability that agents share."""
+    found = shortfall(move, has_delegated=has_delegated)
+    return found == _PLAN or (found not in (None, _REFUSAL) and not has_delegated)
