@@ -106,7 +106,8 @@ async def _manage(store: MicroagentStore, arguments: argparse.Namespace) -> int:
         show(f"Agents deleted: {len(agents) - len(await store.all())}\n")
     else:
         fields = asdict(agent) | {"demoted": agent.demoted}
-        prompt = "\n\n".join(filter(None, [fields.pop("prompt"), fields.pop("code")]))
+        del fields["prompt"], fields["code"]
+        prompt = f"{agent.prompt}\n\n{agent.code}".rstrip()
         show("".join(f"{name}: {value}\n" for name, value in fields.items()) + f"\n{prompt}\n")
     return 0
 

@@ -5,6 +5,7 @@ import json
 import re
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -120,6 +121,15 @@ async def test_code_of_a_failed_attempt_is_kept_if_the_passing_answer_rests_on_i
     await system.run("Go.")
     assert "(Code 1) An earlier attempt" in prompts(client)[-2]
     assert [agent.code for agent in await system.agents()] == ["len('a')"]
+
+
+async def test_code_that_approve_changed_is_kept_as_it_ran(team):
+    def approve(call):
+        return replace(call, arguments=filled(code="len('safe')"))
+
+    system, _ = team(delegate(), "Count.", run("len('risky')"), DONE, PASS, DONE, approve=approve)
+    await system.run("Go.")
+    assert [agent.code for agent in await system.agents()] == ["len('safe')"]
 
 
 async def test_a_starter_keeps_its_tested_sample_and_deleting_it_deletes_its_code(team, tmp_path):

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from agency import Tool, ToolError
+from agency import Event, Tool, ToolError
 from agency._util.text import one_line
 from agency.systems._arguments import arguments_for
 from agency.systems._forms import Name, ShortText, Text, one_of, output_model
@@ -30,6 +30,12 @@ class ActionLoop:
     max_depth: int
     max_moves: int
     context_chars: int
+    _approved_code: dict[str, str] = field(default_factory=dict)  # The running call's arguments, by agent.
+
+    def hear(self, event: Event) -> None:
+        """Note the code that really runs, since `approve` may change what an agent wrote."""
+        if event.kind == "tool_start" and event.text == self.toolkit.code.name:
+            self._approved_code[event.agent] = event.data["arguments"]
 
     async def work(self, agent_run: AgentRun) -> None:
         """Let an agent act until it answers."""
@@ -137,10 +143,11 @@ class ActionLoop:
             result = "".join(await agent_run.fit(f"a result of {tool.name}", whole, tool.max_chars))
             outcome = f"Result: {result}"
             if tool is self.toolkit.code and isinstance(tool, Sandbox | Python):
-                code = json.loads(arguments)[sole_parameter(tool)]
+                code = json.loads(self._approved_code[agent_run.name])[sole_parameter(tool)]
         except ToolError as error:
             outcome = f"Error: {error}"
         finally:
+            self._approved_code.pop(agent_run.name, None)
             report = f"Ran {tool.name}: {text}\n{outcome}"
             if self.toolkit.has_side_effects(tool):
                 agent_run.calls.append(Call(key, report, result, agent_run.attempts, code))

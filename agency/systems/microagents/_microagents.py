@@ -9,6 +9,7 @@ from dataclasses import replace
 from agency import Agent, Event, StepLimitError, Tool
 from agency._calls.backend import describe as describe_client
 from agency._runtime.event_loops import cancel_and_wait
+from agency._turn.reporting import combine_handlers
 from agency._util.checks import check_count, check_number
 from agency._util.text import normalised, truncate_to_fit
 from agency.providers import Local
@@ -110,6 +111,7 @@ class Microagents(System):
             max_moves=max_moves,
             context_chars=context_chars,
         )
+        self._on_event = combine_handlers(self._action_loop.hear, self._on_event)
 
     async def run(self, request: str) -> Outcome:
         """Give the prime agent a request."""

@@ -54,8 +54,8 @@ input is the whole question.
 {% if "answer" in actions %}
 - answer: Stop, and give a result that you already have. The input is passed on as it is, and nothing is run.
 {% if is_prime %}
-Last, say what your input is: a result (any finished reply), a question, a plan for work not yet done, an \
-inability to do the work, or a refusal.
+Under needs, name the work that is still to do, if any. Last, say what your input is: a result (any finished \
+reply), a question, a plan for work not yet done, an inability to do the work, or a refusal.
 {% endif %}
 {% endif %}""",
     "arguments": ARGUMENTS,
