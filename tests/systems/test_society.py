@@ -5,7 +5,6 @@ import re
 import pytest
 
 from agency import Agent, Budget, Message, Reply, RequestError, Tool, ToolError, TransientError, Usage
-from agency._util.text import truncate_favouring_last
 from agency.systems import Society
 from agency.testing import Fault, ScriptedClient
 from agency.tools import Fetch, Files, Python, Sandbox
@@ -295,7 +294,6 @@ async def test_people_remember_within_bounds():
         await team.run("word " * 100)
     assert len(team.people[0].memory) == 200
     assert len(prompts(client)[-1]) < 2000
-    assert truncate_favouring_last(["old " * 100] * 50 + ["new " * 100], 800)[-1] == "new " * 100
 
 
 async def test_a_cancelled_run_keeps_what_was_done_and_frees_the_society(mail):
@@ -642,3 +640,44 @@ async def test_a_replaced_prompt_has_the_variables_of_release_0_2(mail):
     )
     await team.run("Go.")
     assert (mail.sent, prompts(client)[3]) == (["x"], '9 use to use {"tool": "send", "input": "x"}')
+
+
+def log_with(fact, place):
+    lines = [f"Line {number} is about nothing much." for number in range(1000)]
+    return "\n".join([*lines[:place], fact, *lines[place:]])
+
+
+@pytest.mark.parametrize("place", [300, 500, 700])
+@pytest.mark.parametrize(("max_chars", "context_chars"), [(2000, 50_000), (50_000, 2000)])
+async def test_a_long_result_keeps_what_bears_on_the_message(place, max_chars, context_chars):
+    log = log_with("The vault code is 7391.", place)
+    agent = {"tools": [Tool.from_function(lambda: log, name="log", max_chars=max_chars)]}
+    steps = [plan("use"), use("log", ""), YES, "Found."]
+    team, client = society(*steps, agent=agent, context_chars=context_chars)
+    outcome = await team.run("Find the vault code.")
+    last = prompts(client)[-1]
+    assert ("7391" in last, "characters cut" in last, len(last) < 4000) == (True, True, True)
+    assert len(of_kind(outcome, "shortened")) == 1
+
+
+async def test_results_get_the_room_that_memories_and_setbacks_leave():
+    agent = {"tools": [Tool.from_function(lambda: "x" * 1800, name="log")]}
+    team, client = society(plan("use"), use("log", ""), YES, "Done.", agent=agent, context_chars=2000)
+    assert of_kind(await team.run("Go."), "shortened") == []
+    assert "x" * 1800 in prompts(client)[-1]
+
+
+async def test_an_old_memory_that_bears_on_the_message_is_recalled():
+    team, client = society(*[plan(), "Noted."] * 12, context_chars=2000)
+    for message in ["My locker is number 7391.", *["Some small talk. " * 20] * 10]:
+        await team.run(message)
+    [event] = of_kind(await team.run("Which is my locker?"), "shortened")
+    assert ("7391" in prompts(client)[-1], "Lee's memories" in event) == (True, True)
+
+
+async def test_the_leader_gets_what_matters_from_a_friend_who_ran_out_of_steps():
+    agent = {"tools": [Tool.from_function(lambda: log_with("The vault code is 7391.", 500), name="log")]}
+    steps = [plan("invite", "talk"), invite("Ann", "log"), talk("Ann"), plan("use", "use"), use("log", "")]
+    team, client = society(*steps, "Found.", agent=agent, context_chars=3000, max_steps=5)
+    assert (await team.run("Find the vault code.")).stop == "step_limit"
+    assert "7391" in prompts(client)[-1]

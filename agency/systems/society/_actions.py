@@ -6,7 +6,7 @@ from typing import Any
 
 from agency import Tool, ToolError
 from agency._schemas.loose_json import parse_arguments
-from agency._util.text import normalised, one_line, shorten
+from agency._util.text import normalised, one_line
 from agency.systems._forms import Name, ShortText, one_of, output_model, up_to
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
 from agency.systems.society._people import USER, BuiltTool, Job, Member
@@ -120,13 +120,14 @@ class Actions:
         chosen, arguments = self._call(job, tool, input)
         try:
             result = await job.run.use(job.person.name, chosen, arguments)
+            shown = "".join(await job.fit(f"result from {tool}", [as_text(result)], chosen.max_chars))
         except ToolError as error:
             job.unfinished.append(f"Using {tool} on {input!r} failed: {error}")
             raise Setback(job.unfinished[-1]) from None
         except BaseException:
             job.unfinished.append(f"Using {tool} on {input!r} was interrupted, and may have taken effect.")
             raise
-        return f"You used {tool} on {input!r}, and got: {shorten(as_text(result), chosen.max_chars)}"
+        return f"You used {tool} on {input!r}, and got: {shown}"
 
     def _call(self, job: Job, tool: str, input: str) -> tuple[Tool, str]:
         """Return the tool that would run, and the JSON of its arguments."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from agency import Tool, ToolSpec
-from agency._util.text import truncate_favouring_last, truncate_to_fit
 from agency.systems._run import Run
 from agency.systems._tool_text import describe
 
@@ -79,6 +78,7 @@ class Job:
         setbacks: Why earlier plans came to nothing.
         abandoned: What each person had finished when they gave up, for the whole run.
         fell_short: Whether the person has looked at the results, and found the message not answered.
+        goal: The goal of the latest step.
     """
 
     run: Run
@@ -90,6 +90,7 @@ class Job:
     setbacks: list[str] = field(default_factory=list)
     abandoned: dict[Member, list[tuple[str, str]]] = field(default_factory=dict)
     fell_short: bool = False
+    goal: str = ""
 
     @property
     def sender(self) -> str:
@@ -105,13 +106,23 @@ class Job:
         latest, _ = self.finished[-1]
         return latest != key and (self.fell_short or latest not in earlier)
 
-    def account(self, chars: int) -> str:
-        """Return a report of what was done, for a sender who gets no answer."""
-        reports = truncate_to_fit([*(report for _, report in self.finished), *self.unfinished], chars)
+    async def account(self, chars: int | None = None) -> str:
+        """Return a report of what was done, for a sender who gets no answer. With no `chars` it is whole."""
+        reports = [*(report for _, report in self.finished), *self.unfinished]
+        if chars is not None:
+            reports = await self.fit("notes", reports, chars)
         return "\n".join([f"{self.person.name}'s notes of what was done:", *reports]) if reports else ""
 
-    def situation(self, context_chars: int) -> dict[str, Any]:
-        """Return what each prompt says of the person, quoting about `context_chars` of their past."""
+    async def fit(self, what: str, texts: Sequence[str], chars: int) -> list[str]:
+        """Cut texts to what bears on the message and the step, and tell the user."""
+        about = f"{self.message} {self.goal}"
+        return await self.run.fit(f"{self.person.name}'s {what}", texts, chars, about=about, favour_last=True)
+
+    async def situation(self, context_chars: int) -> dict[str, Any]:
+        """Return what each prompt says of the person, quoting up to `context_chars` of their past."""
+        memory = await self.fit("memories", list(self.person.memory), context_chars // 4)
+        setbacks = await self.fit("setbacks", self.setbacks, context_chars // 4)
+        room_left = context_chars - sum(map(len, memory + setbacks))
         friends = [
             f"- {name}, who has {', '.join(friend.tools) or 'no tools'}: {friend.persona}"
             for name, friend in self.free_friends.items()
@@ -121,12 +132,12 @@ class Job:
             "persona": self.person.persona,
             "friends": friends,
             "tools": [f"- {text}" for text in describe(self.person.tools.values())],
-            "memory": truncate_favouring_last(list(self.person.memory), context_chars // 4),
+            "memory": memory,
             "request": self.run.goal,
             "sender": self.sender,
             "message": self.message,
-            "finished": truncate_to_fit([report for _, report in self.finished], context_chars // 2),
-            "setbacks": truncate_to_fit(self.setbacks, context_chars // 4),
+            "finished": await self.fit("results", [report for _, report in self.finished], room_left),
+            "setbacks": setbacks,
         }
 
     async def emit(self, kind: str, text: str, **data: Any) -> None:

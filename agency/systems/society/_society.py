@@ -31,7 +31,7 @@ class Society(System):
     """A leader who answers the user, and may invite people, talk to them, and build and use tools.
 
     Later runs on the same object go on with the same people and their memories. Besides an agent's events,
-    it reports `heard`, `plan`, `opinion`, `setback`, `joined`, `built`, `skipped` and `answer`.
+    it reports `heard`, `plan`, `opinion`, `setback`, `joined`, `built`, `skipped`, `shortened` and `answer`.
 
     Args:
         agent: The agent to fork. The leader has its name and its tools, and its `approve` applies.
@@ -42,7 +42,7 @@ class Society(System):
         max_people: The most people, the leader included.
         max_depth: The most people who may be waiting, one on another, for an answer.
         max_plans: The most plans for one message, before a person gives up.
-        context_chars: About how much of a person's past a prompt may quote.
+        context_chars: How much of a person's past a prompt may quote. The default suits the model's context.
         max_steps: The most plans and actions in one run, of all people together. Each tool call is an action.
         on_event: A sync or async callable that gets each `Event`.
         prompts: Jinja texts to replace any of `agency.systems.society.PROMPTS`.
@@ -94,7 +94,7 @@ class Society(System):
         try:
             return await self._answer(job)
         except (StepLimitError, GaveUp) as error:
-            job.run.answer = job.account(self._context_chars)
+            job.run.answer = await job.account(self._context_chars)
             job.finished += [("unfinished", report) for report in job.unfinished]  # For the last reply.
             # With nothing done, somebody who gives up has nothing to report.
             if job.finished or isinstance(error, StepLimitError):
@@ -156,6 +156,7 @@ class Society(System):
     async def _take(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
         """Fill in one step, have it reviewed if it may have effects, and run its parts until one fails."""
         job.run.step()
+        job.goal = goal
         parts = await self._fill_in(job, action, goal)
         keys = [self._actions.key(job, action, fields) for fields in parts]
         new = [fields for key, fields in zip(keys, parts, strict=True) if key not in earlier]
@@ -214,7 +215,7 @@ class Society(System):
         tool = job.person.tools[name]
         if not needs_fields(tool, unfenced(given)):
             return given
-        results = job.situation(self._context_chars)["finished"]
+        results = (await job.situation(self._context_chars))["finished"]
         task = f"{job.message}\n{goal}"
         return await arguments_for(
             job.run, tool, unfenced(given), task=task, results=results, owner=job.person.name
@@ -228,11 +229,12 @@ class Society(System):
         try:
             answer = await self._answer(theirs)
         except BaseException as error:
-            if account := theirs.account(self._context_chars // 4):
+            if account := await theirs.account():
                 ending = "ran out of steps" if isinstance(error, StepLimitError) else "gave no answer"
                 job.unfinished.append(f"You told {to}: {message}\n{to} {ending}. {account}")
             if isinstance(error, GaveUp):
-                raise Setback(f"{error}\n{theirs.account(self._context_chars // 8)}".rstrip()) from error
+                account = await theirs.account(self._context_chars // 8)
+                raise Setback(f"{error}\n{account}".rstrip()) from error
             raise
         del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
@@ -249,7 +251,7 @@ class Society(System):
         return verdict
 
     async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:
-        text = self.prompts.render(prompt, **job.situation(self._context_chars), **data)
+        text = self.prompts.render(prompt, **await job.situation(self._context_chars), **data)
         if output is None:
             return await ask_for_text(job.run, role, text, owner=job.person.name)
         return await job.run.ask(role, text, output, owner=job.person.name)
