@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -681,3 +682,64 @@ async def test_the_leader_gets_what_matters_from_a_friend_who_ran_out_of_steps()
     team, client = society(*steps, "Found.", agent=agent, context_chars=3000, max_steps=5)
     assert (await team.run("Find the vault code.")).stop == "step_limit"
     assert "7391" in prompts(client)[-1]
+
+
+def filtering(client, refusal):
+    """Have the vendor refuse each prompt with the word "curse". Return the list of those prompts."""
+    complete, refused = client.complete, []
+
+    async def complete_unless_filtered(request):
+        if "curse" not in request.messages[-1].text:
+            return await complete(request)
+        refused.append(request)
+        if isinstance(refusal, Exception):
+            raise refusal
+        return refusal
+
+    client.complete = complete_unless_filtered
+    return refused
+
+
+FLAGGED = RequestError("The prompt was flagged.")
+PAGE = Tool.from_function(lambda: "A curse.", name="page")
+
+
+@pytest.mark.parametrize("refusal", [FLAGGED, said("", finish="refusal")])
+@pytest.mark.parametrize("by_friend", [False, True])
+async def test_a_result_that_was_filtered_is_not_remembered_but_the_call_is(refusal, by_friend, tmp_path):
+    asking = [*plan("invite", "talk"), *invite("Ann", "page"), *talk("Ann")] if by_friend else []
+    options = {"agent": {"tools": [PAGE]}, "path": tmp_path / "p.db"}
+    team, client = society(asking, plan("use"), use("page", ""), **options)
+    filtering(client, refusal)
+    with suppress(RequestError):
+        await team.run("Read the page.")
+    for people in (team.people, society(**options)[0].people):
+        assert "You used page" in str(people[-1].memory)
+        assert "curse" not in str([person.memory for person in people])
+
+
+@pytest.mark.parametrize("refusal", [FLAGGED, said("", finish="refusal")])
+@pytest.mark.parametrize(("reply", "is_rest_kept"), [("Read.", True), ("It has a curse.", False)])
+async def test_a_memory_that_a_filter_refuses_later_is_left_out_of_prompts(refusal, reply, is_rest_kept):
+    team, client = society(
+        plan("use"), use("page", ""), YES, reply, *[plan(), "Hi."] * 2, agent={"tools": [PAGE]}
+    )
+    await team.run("Read the page.")
+    refused = filtering(client, refusal)
+    outcome = await team.run("Hello.")
+    assert (outcome.answer, len(of_kind(outcome, "left_out"))) == ("Hi.", 1)
+    refused.clear()
+    await team.run("Hello again.")
+    last = prompts(client)[-1]
+    assert (refused, "You replied: Hi." in last, "You used page" in last) == ([], True, is_rest_kept)
+    assert "A curse." in str(team.people[0].memory)
+
+
+async def test_a_refused_message_costs_no_memory():
+    team, client = society(*[plan(), "Hi."] * 2)
+    filtering(client, FLAGGED)
+    await team.run("I am Ada.")
+    with pytest.raises(RequestError):
+        await team.run("A curse.")
+    await team.run("Who am I?")
+    assert "I am Ada." in prompts(client)[-1]

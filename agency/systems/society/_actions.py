@@ -9,6 +9,7 @@ from agency._schemas.loose_json import parse_arguments
 from agency._util.text import normalised, one_line
 from agency.systems._forms import Name, ShortText, one_of, output_model, up_to
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
+from agency.systems.society._filtered import without_result
 from agency.systems.society._people import USER, BuiltTool, Job, Member
 from agency.systems.society._store import SocietyStore
 from agency.tools import Files, Python, Sandbox, Skills
@@ -111,10 +112,12 @@ class Actions:
         await job.emit("built", f"{name}\n{code}", name=name)
         return f"You built {name}."
 
-    async def remember(self, person: Member, texts: list[str]) -> None:
-        person.memory.extend(texts)
+    async def remember(self, job: Job, texts: list[str]) -> None:
+        if job.was_filtered:
+            texts = [without_result(text) for text in texts]
+        job.person.memory.extend(texts)
         if self._store:
-            await self._store.add_memories(person, texts)
+            await self._store.add_memories(job.person, texts)
 
     async def use(self, job: Job, tool: str, input: str) -> str:
         chosen, arguments = self._call(job, tool, input)

@@ -50,11 +50,14 @@ class Person:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Member:
+    """A person at work. `stand_ins` has what prompts quote in place of memories that a filter refused."""
+
     name: str
     persona: str
     friends: list["Member"] = field(default_factory=list, repr=False)
     tools: dict[str, Tool | BuiltTool] = field(default_factory=dict, repr=False)
     memory: deque[str] = field(default_factory=lambda: deque(maxlen=REMEMBERED), repr=False)
+    stand_ins: dict[str, str] = field(default_factory=dict, repr=False)
 
     def as_person(self) -> Person:
         return Person(
@@ -79,6 +82,7 @@ class Job:
         abandoned: What each person had finished when they gave up, for the whole run.
         fell_short: Whether the person has looked at the results, and found the message not answered.
         goal: The goal of the latest step.
+        was_filtered: Whether a filter stopped the latest prompt, here or in a friend's work.
     """
 
     run: Run
@@ -91,6 +95,7 @@ class Job:
     abandoned: dict[Member, list[tuple[str, str]]] = field(default_factory=dict)
     fell_short: bool = False
     goal: str = ""
+    was_filtered: bool = False
 
     @property
     def sender(self) -> str:
@@ -118,9 +123,10 @@ class Job:
         about = f"{self.message} {self.goal}"
         return await self.run.fit(f"{self.person.name}'s {what}", texts, chars, about=about, favour_last=True)
 
-    async def situation(self, context_chars: int) -> dict[str, Any]:
+    async def situation(self, context_chars: int, stand_ins: Mapping[str, str]) -> dict[str, Any]:
         """Return what each prompt says of the person, quoting up to `context_chars` of their past."""
-        memory = await self.fit("memories", list(self.person.memory), context_chars // 4)
+        memory = [shown for text in self.person.memory if (shown := stand_ins.get(text, text))]
+        memory = await self.fit("memories", memory, context_chars // 4)
         setbacks = await self.fit("setbacks", self.setbacks, context_chars // 4)
         room_left = context_chars - sum(map(len, memory + setbacks))
         friends = [

@@ -1,11 +1,12 @@
 """A person's loop: plan, have what may have effects approved, act, check the results, reply."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agency import Agent, Event, StepLimitError, Tool
+from agency import AgencyError, Agent, Event, StepLimitError, Tool
 from agency._storage.database import file_or_none
 from agency._util.checks import check_count
 from agency._util.text import as_lines
@@ -17,10 +18,13 @@ from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import needs_fields, unfenced
 from agency.systems._toolkit import Toolkit
 from agency.systems.society._actions import MOST_CALLS, Actions, Setback
+from agency.systems.society._filtered import is_filtered, stand_ins_to_try
 from agency.systems.society._people import Job, Member, Person
 from agency.systems.society._prompts import PROMPTS
 from agency.systems.society._store import SocietyStore
 from agency.tools.tool import refuse_needing_approval
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_PLAN = 5
 
@@ -99,7 +103,7 @@ class Society(System):
             # With nothing done, somebody who gives up has nothing to report.
             if job.finished or isinstance(error, StepLimitError):
                 await job.run.conclude(self._ask(job, "writer", "last"))
-                await self._actions.remember(job.person, [f"You stopped, and replied: {job.run.answer}"])
+                await self._actions.remember(job, [f"You stopped, and replied: {job.run.answer}"])
             raise
 
     async def _answer(self, job: Job) -> str:
@@ -113,9 +117,7 @@ class Society(System):
             reports = [report for _, report in job.finished[remembered:]] + job.unfinished
             # A message that came to nothing is forgotten: words that a filter stops would fail later runs.
             if reports or said:
-                await self._actions.remember(
-                    job.person, [f"{job.sender} said: {job.message}", *reports, *said]
-                )
+                await self._actions.remember(job, [f"{job.sender} said: {job.message}", *reports, *said])
         await job.emit("answer", answer)
         return answer
 
@@ -215,7 +217,7 @@ class Society(System):
         tool = job.person.tools[name]
         if not needs_fields(tool, unfenced(given)):
             return given
-        results = (await job.situation(self._context_chars))["finished"]
+        results = (await job.situation(self._context_chars, job.person.stand_ins))["finished"]
         task = f"{job.message}\n{goal}"
         return await arguments_for(
             job.run, tool, unfenced(given), task=task, results=results, owner=job.person.name
@@ -229,6 +231,7 @@ class Society(System):
         try:
             answer = await self._answer(theirs)
         except BaseException as error:
+            job.was_filtered = theirs.was_filtered
             if account := await theirs.account():
                 ending = "ran out of steps" if isinstance(error, StepLimitError) else "gave no answer"
                 job.unfinished.append(f"You told {to}: {message}\n{to} {ending}. {account}")
@@ -251,10 +254,31 @@ class Society(System):
         return verdict
 
     async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:
-        text = self.prompts.render(prompt, **await job.situation(self._context_chars), **data)
-        if output is None:
-            return await ask_for_text(job.run, role, text, owner=job.person.name)
-        return await job.run.ask(role, text, output, owner=job.person.name)
+        """Put a prompt to a role. If a filter stops it, ask again with less of the person's memory."""
+        person = job.person
+        for stand_ins in stand_ins_to_try(list(person.memory), person.stand_ins):
+            text = self.prompts.render(prompt, **await job.situation(self._context_chars, stand_ins), **data)
+            try:
+                if output is None:
+                    answer = await ask_for_text(job.run, role, text, owner=person.name)
+                else:
+                    answer = await job.run.ask(role, text, output, owner=person.name)
+                break
+            except (AgencyError, GaveUp) as error:
+                if not is_filtered(error):
+                    raise
+                job.was_filtered, refusal = True, error
+        else:
+            raise refusal
+        job.was_filtered = False
+        if stand_ins is not person.stand_ins:
+            person.stand_ins.update(stand_ins)
+            loss = (
+                f"A filter refused a prompt, so the model is no longer sent some of {person.name}'s memories."
+            )
+            logger.warning(loss)
+            await job.emit("left_out", loss)
+        return answer
 
 
 def _details(parts: list[dict[str, Any]]) -> str:
