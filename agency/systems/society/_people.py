@@ -83,6 +83,7 @@ class Job:
         fell_short: Whether the person has looked at the results, and found the message not answered.
         goal: The goal of the latest step.
         was_filtered: Whether a filter stopped the latest prompt, here or in a friend's work.
+        recalled: What prompts quote, by the whole memory. Searching megabytes for each prompt would be slow.
     """
 
     run: Run
@@ -96,6 +97,7 @@ class Job:
     fell_short: bool = False
     goal: str = ""
     was_filtered: bool = False
+    recalled: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
 
     @property
     def sender(self) -> str:
@@ -125,8 +127,10 @@ class Job:
 
     async def situation(self, context_chars: int, stand_ins: Mapping[str, str]) -> dict[str, Any]:
         """Return what each prompt says of the person, quoting up to `context_chars` of their past."""
-        memory = [shown for text in self.person.memory if (shown := stand_ins.get(text, text))]
-        memory = await self.fit("memories", memory, context_chars // 4)
+        whole = tuple(shown for text in self.person.memory if (shown := stand_ins.get(text, text)))
+        if whole not in self.recalled:
+            self.recalled[whole] = await self.fit("memories", whole, context_chars // 4)
+        memory = self.recalled[whole]
         setbacks = await self.fit("setbacks", self.setbacks, context_chars // 4)
         room_left = context_chars - sum(map(len, memory + setbacks))
         friends = [
