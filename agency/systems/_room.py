@@ -16,7 +16,7 @@ _MOST_ROOM = 64_000  # Every step pays for the room that it fills.
 _CHARS_PER_TOKEN = 1.5  # English has about 4, so the rest of the prompt and the reply fit too.
 _PASSAGE_CHARS = 400
 _NEIGHBOUR_WEIGHT = 0.4  # A fact may follow the heading that names it, or run on into the next passage.
-_NOTE = "\n[... {} characters cut ...]\n"
+_EARLIER_NOTE = re.compile(r"\[\.\.\. (\d{1,12}) characters cut \.\.\.\]")
 
 
 def room_for(config: Config, context_chars: int | None) -> int:
@@ -66,8 +66,14 @@ def keep_relevant(
             for passage in stretch:
                 shown[passage.source] += passage.text
         else:
-            shown[stretch[0].source] += _NOTE.format(sum(len(passage.text) for passage in stretch))
+            shown[stretch[0].source] += _note(stretch)
     return [text.strip("\n") for text in shown if text]
+
+
+def _note(passages: Sequence[_Passage]) -> str:
+    """Return what stands for these passages. Its count takes in those of any earlier cuts among them."""
+    text = "".join(passage.text for passage in passages)
+    return f"\n[... {len(text) + sum(map(int, _EARLIER_NOTE.findall(text)))} characters cut ...]\n"
 
 
 def _split(texts: Sequence[str], size: int) -> list[_Passage]:
@@ -90,7 +96,7 @@ def _choose(passages: Sequence[_Passage], limit: int, objective: str) -> set[int
     # A text's ends say what it is and how it came out, so those of the newest get a third of the room.
     ends = [n for n in ends_first if passages[n].depth == 0]
 
-    note = len(_NOTE.format(sum(len(passage.text) for passage in passages)))
+    note = len(_note(passages))
     kept, used = {-1, len(passages)}, note  # No note is needed beyond the first passage or the last.
     for candidates, room in (ends, note + (limit - note) // 3), (best_first, limit):
         for n in candidates:

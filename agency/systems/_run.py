@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -33,6 +34,7 @@ from agency._calls.recorder import Recorder, new_label
 from agency._calls.retries import complete_with_default_retries
 from agency._calls.scope import current_scope, recorded
 from agency._runtime.event_loops import call_and_await
+from agency._runtime.threads import in_thread_if_possible
 from agency._runtime.workflows import unix_time
 from agency._turn.reporting import combine_handlers, with_parent
 from agency._turn.state import AgentState
@@ -48,6 +50,8 @@ from agency.tools.tool import refuse_needing_approval
 from agency.wrappers._dates import DATE_SENTENCE
 
 logger = logging.getLogger(__name__)
+
+_MOST_CHARS_ON_LOOP = 200_000  # Ranking more text than this would stall the event loop.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,12 +239,17 @@ class Run:
         Args:
             what: The texts' name in the `shortened` event, such as "the earlier steps".
         """
-        kept = keep_relevant(texts, limit, f"{about} {self.goal}", favour_last=favour_last)
-        if kept != list(texts) and what not in self._shortened:
+        cut = partial(keep_relevant, texts, limit, f"{about} {self.goal}", favour_last=favour_last)
+        kept = await in_thread_if_possible(cut) if sum(map(len, texts)) > _MOST_CHARS_ON_LOOP else cut()
+        if kept != list(texts):
+            await self.report_cut(what)
+        return kept
+
+    async def report_cut(self, what: str) -> None:
+        if what not in self._shortened:
             self._shortened.add(what)
             text = f"The model has no room for all of {what}, so it reads the parts that bear on its task."
             await self.emit("shortened", self.name, text)
-        return kept
 
     async def conclude(self, last_call: Awaitable[str]) -> None:
         """Take the answer of a run that ends early from one last call. Its failure must not hide why."""

@@ -23,16 +23,16 @@ from agency._calls.found_tools import FOUND, names_found, runners_up_lines, runn
 from agency._turn.offered import offered_tools
 from agency._turn.question import WHOLE_HISTORY
 from agency._turn.teams.progress import decisions_for_turn, is_broken
-from agency._util.text import truncate_to_fit
 from agency.config import Decision
 from agency.messages import new_call_id
 from agency.systems._arguments import ARGUMENTS, arguments_for
 from agency.systems._forms import ShortText, Text, one_of, output_model
 from agency.systems._react_text import Step, parse_step
 from agency.systems._repeats import NUDGE, with_nudges
+from agency.systems._room import keep_relevant
 from agency.systems._run import GaveUp, Outcome, Run, System
 from agency.systems._tool_text import as_arguments, describe_input
-from agency.tools._long_results import READER_PROMPT, has_note
+from agency.tools._long_results import READER_PROMPT, has_note, whole_of
 from agency.tools.tool import as_tools
 
 _TOOLS = """\
@@ -169,7 +169,7 @@ class ReAct(System):
         """Ask for an answer at the step limit. A fork is asked, so that only the answer joins the history."""
         steps.is_last = True
         fork = agent.fork(on_event=None, conversation=agent.config.conversation)
-        results = truncate_to_fit(_results_for_last_question(agent.messages), _QUOTED_CHARS)
+        results = keep_relevant(_results_for_last_question(agent.messages), _QUOTED_CHARS, steps.run.goal)
         text = self.prompts.render("last", question=steps.run.goal, results=results)
         fork.append(Message("user", text, origin="observation"))
         reply = await fork.respond(tool_choice="none", max_steps=1)
@@ -302,7 +302,7 @@ def _results_for_last_question(messages: Sequence[Message]) -> list[str]:
         if message.role == "user" and message.origin is None:
             results = []
         elif message.role == "tool" and not message.is_error and message.origin != FOUND:
-            results.append(message.text)
+            results.append(whole_of(message) or message.text)
     return list(dict.fromkeys(results))
 
 

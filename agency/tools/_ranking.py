@@ -55,7 +55,7 @@ def word_scores(query: str, tools: Sequence[ToolSpec]) -> list[float]:
 
 def text_scores(query: str, texts: Sequence[str]) -> list[float]:
     """Like `word_scores`, for plain texts."""
-    return _scores(query, [_counted((_words(text), 1)) for text in texts]) if texts else []
+    return _scores(query, [_text_document(text) for text in texts]) if texts else []
 
 
 def _scores(query: str, documents: Sequence[_Document]) -> list[float]:
@@ -96,6 +96,11 @@ def _document(tool: ToolSpec) -> _Document:
     # People write "pr" for the "pull_request" of a name.
     initials = [one[0] + other[0] for one, other in pairwise(name)]
     return _counted((name + initials, _NAME_WEIGHT), (description, 1), (parameters, _SCHEMA_WEIGHT))
+
+
+@lru_cache(1024)  # A system ranks much the same passages at each step.
+def _text_document(text: str) -> _Document:
+    return _counted((_words(text), 1))
 
 
 def _counted(*weighted: tuple[list[str], float]) -> _Document:

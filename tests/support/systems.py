@@ -35,6 +35,13 @@ def scripted(*steps, name="a", default=None, **options):
     return Agent(name, client=client, **options), client
 
 
+def served(model, endpoint="https://api.openai.com/v1", **options):
+    """A scripted client that only names a vendor."""
+    client = ScriptedClient(**options)
+    client.endpoint, client.model = endpoint, model
+    return client
+
+
 def prompts(client):
     return [request.messages[-1].text for request in client.requests]
 

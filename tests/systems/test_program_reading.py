@@ -5,6 +5,7 @@ import textwrap
 import zipfile
 
 import pytest
+import semantic_text_splitter
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,9 +26,9 @@ SENTENCES = [
 ]
 
 
-@pytest.mark.parametrize("pages", [1, 6, 12])
+@pytest.mark.parametrize("pages", [1, 3, 6])
 async def test_the_start_of_a_file_is_still_in_the_prompt_when_the_end_has_been_read(pages, tmp_path):
-    text = " ".join(["Welcome.", FACT, *SENTENCES])[: pages * 2000]
+    text = " ".join(["Welcome.", FACT, *SENTENCES])[: pages * 3900]
     (tmp_path / "notes.txt").write_text(text)
     decisions = [filled(reason="x", answer="YES" if page < pages else "NO") for page in range(1, pages + 1)]
     interpreter, client = interpreting(READ_TO_THE_END, *decisions, "7351", workspace=tmp_path)
@@ -38,19 +39,19 @@ async def test_the_start_of_a_file_is_still_in_the_prompt_when_the_end_has_been_
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 3000)), max_size=40), st.integers(1000, 8000))
-def test_quoted_steps_keep_their_order_the_latest_action_and_about_their_room(sizes, room):
-    state = State(None, "", {}, {})
+def test_quoted_steps_keep_their_order_the_latest_action_and_their_room(sizes, room):
+    state = State(None, "", {}, {}, room)
     state.record("Call Program: main")
     for is_action, size in sizes:
         state.record(f"{'Action' if is_action else 'Decision'} Purpose: {'x' * size}")
-    quoted = state.quoted(room)
-    numbers = [int(step.split()[2]) for step in quoted]
+    quoted = state.quoted()
+    numbers = [int(step.split()[2]) for step in quoted if step.startswith("--- Step")]
     assert numbers == sorted(set(numbers))
     assert {
         len(sizes),
         max((n for n, (is_action, _) in enumerate(sizes, 1) if is_action), default=len(sizes)),
     } <= {*numbers}
-    assert sum(map(len, quoted)) <= room + 40 * len(quoted)
+    assert sum(map(len, quoted)) <= room
 
 
 @pytest.mark.parametrize("width", [72, 10**6], ids=["wrapped", "one line"])
@@ -64,6 +65,25 @@ def test_a_document_is_split_between_sentences(width):
 @given(st.text(st.sampled_from("aZ9é語。. \n\r\t😀"), max_size=1500))
 def test_splitting_loses_nothing_but_spaces(text):
     assert "".join("".join(split_at_sentences(text)).split()) == "".join(text.split())
+
+
+@pytest.mark.parametrize("unit", ["x", "word ", "語", " " * 15_000 + "x"], ids=range(4))
+def test_the_splitter_is_given_a_long_text_a_little_at_a_time(unit, monkeypatch):
+    real, lengths = semantic_text_splitter.TextSplitter, []
+
+    class Counting:
+        def __init__(self, size):
+            self.splitter = real(size)
+
+        def chunk_indices(self, text):
+            lengths.append(len(text))
+            return self.splitter.chunk_indices(text)
+
+    monkeypatch.setattr(semantic_text_splitter, "TextSplitter", Counting)
+    text = unit * (60_000 // len(unit))
+    assert "".join("".join(split_at_sentences(text)).split()) == "".join(text.split())
+    assert max(lengths) <= 10_000
+    assert sum(lengths) < 2 * len(text)
 
 
 async def test_a_pdf_is_read_and_searched(tmp_path):

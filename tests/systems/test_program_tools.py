@@ -46,7 +46,7 @@ async def test_files_are_written_appended_to_and_read_in_pages(tmp_path):
         action("AppendFiles", {"files": files}),
         steps=[filled(filename="a.txt", content="x" * 200), filled(files=files)],
         workspace=tmp_path,
-        context_chars=1600,
+        context_chars=800,
     )
     pages = ["x" * 200 + "\n[...]", "y" * 200 + "\n[...]", "y" * 50, "x" * 200 + "\n[...]"]
     assert [page["content"] for page in found[2:6]] == pages

@@ -11,15 +11,10 @@ from agency.systems._room import keep_relevant, room_for
 from agency.testing import ScriptedClient
 from agency.wrappers import Fallback
 
+from support.systems import served
+
 FACT = "The harbour gate opens with the code 7291."
 FILLER = [f"Entry {n}: the weather was mild, and the crew mended nets until dusk.\n" for n in range(400)]
-
-
-def served(model, endpoint="https://api.openai.com/v1"):
-    """A scripted client that only names a vendor."""
-    client = ScriptedClient()
-    client.endpoint, client.model = endpoint, model
-    return client
 
 
 @pytest.mark.parametrize(
@@ -66,3 +61,9 @@ def test_the_last_text_can_be_favoured():
     texts = [FACT * 100, "".join(FILLER[:6])]
     assert keep_relevant(texts, 1000, FACT, favour_last=True)[-1] == texts[-1]
     assert keep_relevant(texts, 1000, FACT)[-1] != texts[-1]
+
+
+def test_a_second_cut_counts_what_the_first_took():
+    once = keep_relevant(["x" * 50_000], 5000, "y")
+    [twice] = keep_relevant(once, 500, "y")
+    assert twice.count("x") + sum(map(int, re.findall(r"\d+", twice))) == pytest.approx(50_000, abs=50)

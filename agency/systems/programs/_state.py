@@ -4,49 +4,74 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from agency._util.text import shorten, truncate_to_fit
+from agency.systems._room import keep_relevant
 from agency.systems._run import Run
 from agency.systems.programs.program import Node, Program
 from agency.tools._results import as_text
 
 _PLACEHOLDER = re.compile(r"\{\{\s*([^\s{}.]+)(?:\.(\w+))?\s*\}\}|\{([^\s{}]+)\}")
+_DECISIONS_LEFT_OUT = "[Earlier decisions and calls are left out.]"
+_MOST_ROOMS_RANKED = 4
 
 
 @dataclass
 class State:
-    """`trace` has every step. `recent` has the steps that prompts may quote, and a program can clear it."""
+    """`trace` has every step. `recent` has the steps that prompts may quote, and a program can clear it.
+
+    `room` is how many characters of them a prompt may quote. It shrinks if the model finds a prompt too long.
+    """
 
     run: Run
     objective: str
     programs: dict[str, Program]
     variables: dict[str, Any]
+    room: int
     trace: list[str] = field(default_factory=list)
     recent: list[str] = field(default_factory=list)
     chat: list[dict[str, str]] = field(default_factory=list)
     directory: str = "."
     read_up_to: dict[str, int] = field(default_factory=dict)
     to_call: Program | None = None
+    _sources: list[str] = field(default_factory=list)  # The objective and actions that `_extracts` came from.
+    _extracts: list[str] = field(default_factory=list)
 
     def record(self, *lines: str) -> None:
         entry = "\n".join([f"--- Step {len(self.trace)} ---", *lines])
         self.trace.append(entry)
         self.recent.append(entry)
 
-    def quoted(self, chars: int) -> list[str]:
-        """Return the recent steps for a prompt, in about `chars` characters.
+    def quoted(self, about: str = "") -> list[str]:
+        """Return the recent steps for a prompt, within the room.
 
         If the steps do not fit, older decisions and calls go first, since the actions hold what was found.
-        Then the longest actions are cut, and the latest one last.
+        Older actions then keep what bears on the objective and on `about`. The latest action is cut last.
         """
-        steps = list(self.recent)
-        if sum(map(len, steps)) <= chars:
+        steps, about = list(self.recent), f"{self.objective} {about}"
+        if _size(steps) <= self.room:
             return steps
         steps = [step for step in steps[:-1] if _is_action(step)] + steps[-1:]
+        note = [_DECISIONS_LEFT_OUT] if len(steps) < len(self.recent) else []
         at = max((place for place, step in enumerate(steps) if _is_action(step)), default=0)
-        older, newer = steps[:at], truncate_to_fit(steps[at + 1 :], chars // 4)
-        room = chars - sum(map(len, newer))
-        latest = shorten(steps[at], max(room // 2, room - sum(map(len, older))))
-        return [*truncate_to_fit(older, max(room // 2, room - len(latest))), latest, *newer]
+        newer = keep_relevant(steps[at + 1 :], self.room // 4, about)
+        actions = [*self._condensed(steps[:at]), steps[at]]
+        return [
+            *note,
+            *keep_relevant(actions, self.room - _size(note + newer), about, favour_last=True),
+            *newer,
+        ]
+
+    def _condensed(self, actions: list[str]) -> list[str]:
+        """Return a few rooms' worth of these actions, so that no step of a long run ranks them all."""
+        sources = [self.objective, *actions]
+        if (
+            sources[: len(self._sources)] != self._sources
+        ):  # The objective has changed, or steps were forgotten.
+            self._sources, self._extracts = [], []
+        texts = self._extracts + sources[len(self._sources) or 1 :]
+        if _size(texts) <= _MOST_ROOMS_RANKED * self.room:
+            return texts
+        self._sources, self._extracts = sources, keep_relevant(texts, 2 * self.room, self.objective)
+        return self._extracts
 
     def say(self, role: str, message: str) -> None:
         self.chat.append({"role": role, "message": message})
@@ -71,3 +96,7 @@ class State:
 
 def _is_action(step: str) -> bool:
     return step.partition("\n")[2].startswith("Action Purpose: ")
+
+
+def _size(texts: list[str]) -> int:
+    return sum(map(len, texts))

@@ -21,6 +21,9 @@ from agency.tools.tool import FunctionTool
 
 Fields = dict[str, Any]
 
+# Up to the last end of a paragraph, or else of a line, a sentence or a word.
+_LAST_BREAK = re.compile(r".*[.!?。\n]\r?\n|.*\n|.*(?:[.!?] |。)|.* ", re.DOTALL)
+
 # Each method of `Toolbox`, and the names that programs have for it.
 _NAMES = {
     "predict": "Predict ChainOfThought",
@@ -151,6 +154,9 @@ class Toolbox:
         start = self.state.read_up_to.pop(path, 0)
         end = start + self.page_chars
         if end < len(text):
+            # A sentence that two pages shared would be whole in neither.
+            if last_break := _LAST_BREAK.match(text, start + self.page_chars // 2, end):
+                end = last_break.end()
             self.state.read_up_to[path] = end
         return {"filename": filename, "content": text[start:end] + "\n[...]" * (end < len(text))}
 

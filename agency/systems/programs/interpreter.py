@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from agency import Agent, Event, StepLimitError, Tool, ToolError
+from agency import Agent, ContextOverflowError, Event, MemoryLimitError, StepLimitError, Tool, ToolError
 from agency._runtime.threads import in_thread
 from agency._storage.database import file_or_none
 from agency._storage.private import make_private_folder
-from agency._util.text import fix_surrogates, shorten, truncate_to_fit
+from agency._util.text import fix_surrogates, shorten
 from agency.systems._forms import ShortText, one_of, output_model
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System, TooDeep
@@ -36,6 +36,10 @@ from agency.vectors import Embedder
 from agency.wrappers._dates import DATE_SENTENCE
 
 MAX_DEPTH = 32
+_LEAST_ROOM = 200
+_MOST_QUERY_CHARS = 400  # Of a node's prompt, for choosing what it needs. A variable in it may be long.
+
+_T = TypeVar("_T")
 
 
 class NeedsUser(GaveUp):
@@ -62,7 +66,7 @@ class Interpreter(System):
 
     The answer is the last thing that `Speak` said; if nothing was, or the steps ran out, one more call
     writes it. Besides an agent's events, it reports `step`, `decision`, `thought`, `say`, `question`,
-    `reply`, `objective`, `upload` and `inference`.
+    `reply`, `objective`, `upload`, `shortened` and `inference`.
 
     Args:
         agent: The agent to fork. Its tools and its `approve` apply.
@@ -80,7 +84,7 @@ class Interpreter(System):
         embedder: For the searches. The default is `LocalEmbedder()`.
         optimization: What `optimize` returned. Each node is shown its examples.
         language: What `{language}` stands for.
-        context_chars: About how much of the earlier steps a prompt may quote.
+        context_chars: About how much of the earlier steps a prompt may quote. None suits the model.
         max_steps: The most nodes in one run. Calls and ends count.
         on_event: A sync or async callable that gets each `Event`.
         prompts: Jinja texts to replace any of `agency.systems.programs.PROMPTS`.
@@ -151,7 +155,8 @@ class Interpreter(System):
         }
         programs = {**self._programs, **written}
         outputs = [node.output for program in programs.values() for node in program.nodes if node.output]
-        state = State(run, run.goal, programs, dict.fromkeys(outputs, "") | {"language": self._language})
+        variables = dict.fromkeys(outputs, "") | {"language": self._language}
+        state = State(run, run.goal, programs, variables, room=self.context_chars)
         state.say("User", run.goal)
         outcome = await run.outcome(self._work(state))
         return ProgramOutcome(**vars(outcome), chat_history=tuple(state.chat), trace="\n".join(state.trace))
@@ -183,9 +188,13 @@ class Interpreter(System):
         return run.answer or await self._write_answer(state, unfinished=False)
 
     async def _write_answer(self, state: State, *, unfinished: bool) -> str:
-        steps = state.quoted(self.context_chars)
-        prompt = self.prompts.render("finish", objective=state.objective, steps=steps, unfinished=unfinished)
-        answer = await ask_for_text(state.run, "writer", prompt)
+        async def render() -> str:
+            steps = await _steps(state)
+            return self.prompts.render(
+                "finish", objective=state.objective, steps=steps, unfinished=unfinished
+            )
+
+        _, answer = await _ask_within_room(state, render, partial(ask_for_text, state.run, "writer"))
         state.say("AI", answer)
         return answer
 
@@ -254,8 +263,9 @@ class Interpreter(System):
             arguments = await self._arguments(state, program, node, tool)
             fields = await state.run.use(state.run.name, tool, arguments)
             if method is None:
-                result = shorten(as_text(fields), tool.max_chars)
-                return json.loads(arguments) | {"observation": result}, fields
+                what, about = f"the result of {tool.name}", f"{state.objective} {node.purpose}"
+                result = await state.run.fit(what, [as_text(fields)], tool.max_chars, about=about)
+                return json.loads(arguments) | {"observation": "".join(result)}, fields
         return fields, next(iter(fields.values())) if fields and len(fields) == 1 else fields or ""
 
     async def _arguments(self, state: State, program: Program, node: Node, tool: Tool) -> str:
@@ -272,21 +282,32 @@ class Interpreter(System):
     ) -> Any:
         """Put a node's prompt to the model, after the node's examples."""
         text, variables = state.fill(node)
-        prompt = self.prompts.render(
-            template,
-            objective=state.objective,
-            steps=state.quoted(self.context_chars),
-            variables={name: shorten(value, self.context_chars) for name, value in variables.items()},
-            purpose=node.purpose,
-            prompt=text,
-            **data,
-        )
+        about = f"{node.purpose} {shorten(text, _MOST_QUERY_CHARS)}"
+
+        async def fit(what: str, value: str, limit: int) -> str:
+            return "".join(await state.run.fit(what, [value], limit, about=f"{state.objective} {about}"))
+
+        async def render() -> str:
+            share = state.room // max(len(variables), 1)
+            # A node's prompt, with the variables in it, is cut only once the model has refused a prompt.
+            most = len(text) if state.room == self.context_chars else max(state.room, len(node.prompt))
+            return self.prompts.render(
+                template,
+                objective=state.objective,
+                steps=await _steps(state, about),
+                variables={n: await fit(f"the variable {n}", value, share) for n, value in variables.items()},
+                purpose=node.purpose,
+                prompt=await fit(f"the prompt of {node.purpose!r}", text, most),
+                **data,
+            )
+
         examples = examples_for(self._optimization, program, node) if self._optimization else []
         role = "decider" if node.kind == "decision" else "actor"
         if output is None:
-            value = await ask_for_text(state.run, role, prompt, examples=examples)
+            ask = partial(ask_for_text, state.run, role, examples=examples)
         else:
-            value = await state.run.ask(role, prompt, output, examples=examples)
+            ask = partial(state.run.ask, role, output=output, examples=examples)
+        prompt, value = await _ask_within_room(state, render, ask)
         where = {"program": program.name, "node": node.id, "fingerprint": fingerprint(program, node)}
         undated = DATE_SENTENCE.sub("", prompt, count=1)  # The prompt may be an example on another day.
         await state.run.emit("inference", state.run.name, prompt=undated, reply=as_text(value), **where)
@@ -295,7 +316,10 @@ class Interpreter(System):
     async def _ask(self, state: State, question: str) -> str:
         if self._model_plays_user:
             lines = [f"{said['role']}: {said['message']}" for said in state.chat]
-            prompt = self.prompts.render("user", chat=truncate_to_fit(lines, self.context_chars))
+            chat = await state.run.fit(
+                "the conversation", lines, state.room, about=question, favour_last=True
+            )
+            prompt = self.prompts.render("user", chat=chat)
             return await ask_for_text(state.run, "user", prompt)
         if self._human is not None:
             with suppress(ToolError):  # The input has ended. A later decision must not guess the answer.
@@ -308,7 +332,7 @@ class Interpreter(System):
             state=state,
             memory=self._memory,
             workspace=self._workspace,
-            page_chars=max(self.context_chars // 8, 200),
+            page_chars=max(state.room // 4, 200),
             entries=self._entries,
             protected=self._protected,
             check=self._check,
@@ -333,3 +357,25 @@ class Interpreter(System):
                 if name not in self._tools and BUILT_IN.get(name) == "search_web" and not may_search:
                     cause = "A written program may search the web only if the user sets allow_web=True."
                     raise error_at(program, node, cause)
+
+
+async def _steps(state: State, about: str = "") -> list[str]:
+    """Return the steps for a prompt, and tell the user if any text had to go."""
+    steps = state.quoted(about)
+    if steps != state.recent:
+        await state.run.report_cut("the earlier steps")
+    return steps
+
+
+async def _ask_within_room(
+    state: State, render: Callable[[], Awaitable[str]], ask: Callable[[str], Awaitable[_T]]
+) -> tuple[str, _T]:
+    """Return a prompt and its answer. Each time that the model finds it too long, halve the run's room."""
+    while True:
+        prompt = await render()
+        try:
+            return prompt, await ask(prompt)
+        except (ContextOverflowError, MemoryLimitError):
+            state.room = min(state.room, len(prompt)) // 2
+            if state.room < _LEAST_ROOM:
+                raise

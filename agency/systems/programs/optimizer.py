@@ -8,8 +8,8 @@ from statistics import fmean
 from agency import Agent, BudgetError, OutputError, Usage
 from agency._runtime.event_loops import call_and_await
 from agency._util.checks import check_count, check_number
-from agency._util.text import shorten
 from agency.systems._forms import ShortText, one_of, output_model
+from agency.systems._room import keep_relevant
 from agency.systems._run import SystemClient
 from agency.systems.programs._examples import Optimization, Step
 from agency.systems.programs.interpreter import Interpreter, ProgramOutcome
@@ -101,7 +101,8 @@ class _Trials:
             if not isinstance(score, Real) or not 0 <= float(score) <= 1:
                 raise ValueError(f"A metric must return a number from 0 to 1, not {score!r}.")
             return float(score)
-        trace = shorten(outcome.trace, self._interpreter.context_chars)
+        about = f"{objective} {outcome.answer}"
+        trace = "".join(keep_relevant([outcome.trace], self._interpreter.context_chars, about))
         client = SystemClient(self._judge.config.client)
         judge = self._judge.fork(
             client=client, messages=(), tools=None, tool_choice=None, stream=None, on_event=None
