@@ -77,7 +77,7 @@ def add_system_arguments(
             "--context-chars",
             type=int,
             metavar="N",
-            help="how much earlier work a prompt may quote (default: 16000, or 1200 for a local model)",
+            help="how much earlier work a prompt may quote (default: as much as suits the model)",
         )
     add_agent_arguments(parser)
 

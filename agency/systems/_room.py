@@ -14,8 +14,9 @@ from agency.tools._ranking import text_scores
 _USUAL_ROOM = 16_000  # For a model whose context is not known.
 _MOST_ROOM = 64_000  # Every step pays for the room that it fills.
 _CHARS_PER_TOKEN = 1.5  # English has about 4, so the rest of the prompt and the reply fit too.
-_PASSAGE_CHARS = 400
-_NEIGHBOUR_WEIGHT = 0.4  # A fact may follow the heading that names it, or run on into the next passage.
+_LEAST_PASSAGE_CHARS = 30
+_MOST_PASSAGE_CHARS = 400
+_NEIGHBOUR_WEIGHT = 0.8  # A fact may follow the heading that names it, or run on into the next passage.
 _EARLIER_NOTE = re.compile(r"\[\.\.\. (\d{1,12}) characters cut \.\.\.\]")
 
 
@@ -57,7 +58,7 @@ def keep_relevant(
         last = keep_relevant(texts[-1:], share, objective)
         return keep_relevant(texts[:-1], limit - sum(map(len, last)), objective) + last
 
-    passages = _split(texts, min(_PASSAGE_CHARS, max(limit // 8, 40)))
+    passages = _split(texts, min(_MOST_PASSAGE_CHARS, max(limit // 4, _LEAST_PASSAGE_CHARS)))
     kept = _choose(passages, limit, objective)
     shown = [""] * len(texts)
     for is_kept, group in groupby(range(len(passages)), kept.__contains__):
@@ -77,9 +78,10 @@ def _note(passages: Sequence[_Passage]) -> str:
 
 
 def _split(texts: Sequence[str], size: int) -> list[_Passage]:
-    """Split at the end of a line, which JSON writes as `\\n`, or else of a sentence, or else of a word."""
-    most = f".{{{size // 4},{size}}}"
-    piece = re.compile(rf".{{1,{size}}}\Z|{most}(?:\n|\\n)|{most}(?:[.!?] |。)|{most} |{most}", re.DOTALL)
+    """Split into lines and sentences, since a longer passage could outrank a fact with words that lie apart."""
+    least = f"{_LEAST_PASSAGE_CHARS},{size}"
+    end = r"\n|\\n|[.!?] |。"  # JSON writes the end of a line as a backslash and an n.
+    piece = re.compile(rf".{{{least}}}?(?:{end})|.{{1,{size}}}\Z|.{{{least}}} |.{{{least}}}", re.DOTALL)
     passages = []
     for source, text in enumerate(texts):
         pieces = piece.findall(text)
@@ -90,7 +92,7 @@ def _split(texts: Sequence[str], size: int) -> list[_Passage]:
 def _choose(passages: Sequence[_Passage], limit: int, objective: str) -> set[int]:
     """Return the indexes of the passages to keep."""
     own = [0, *text_scores(objective, [passage.text.replace("\\n", " ") for passage in passages]), 0]
-    scores = [own[n + 1] + _NEIGHBOUR_WEIGHT * max(own[n], own[n + 2]) for n in range(len(passages))]
+    scores = [max(own[n + 1], _NEIGHBOUR_WEIGHT * max(own[n], own[n + 2])) for n in range(len(passages))]
     ends_first = sorted(range(len(passages)), key=lambda n: (passages[n].depth, -passages[n].source))
     best_first = sorted(ends_first, key=lambda n: -scores[n])
     # A text's ends say what it is and how it came out, so those of the newest get a third of the room.

@@ -98,7 +98,7 @@ def _document(tool: ToolSpec) -> _Document:
     return _counted((name + initials, _NAME_WEIGHT), (description, 1), (parameters, _SCHEMA_WEIGHT))
 
 
-@lru_cache(1024)  # A system ranks much the same passages at each step.
+@lru_cache(4096)  # A system ranks much the same passages at each step.
 def _text_document(text: str) -> _Document:
     return _counted((_words(text), 1))
 
