@@ -78,7 +78,7 @@ def _note(passages: Sequence[_Passage]) -> str:
 
 
 def _split(texts: Sequence[str], size: int) -> list[_Passage]:
-    """Split into lines and sentences, since a longer passage could outrank a fact with words that lie apart."""
+    """Split into lines and sentences, since scattered words could make a longer passage outrank a fact."""
     least = f"{_LEAST_PASSAGE_CHARS},{size}"
     end = r"\n|\\n|[.!?] |。"  # JSON writes the end of a line as a backslash and an n.
     piece = re.compile(rf".{{{least}}}?(?:{end})|.{{1,{size}}}\Z|.{{{least}}} |.{{{least}}}", re.DOTALL)

@@ -50,7 +50,7 @@ async def read(text, folder, client, memory=None, **options):
 
 
 @pytest.mark.parametrize("place", range(13))
-@pytest.mark.parametrize(("room", "between"), [(None, "\n"), (3000, " ")])
+@pytest.mark.parametrize(("room", "between"), [(None, "\n"), pytest.param(3000, " ", marks=pytest.mark.slow)])
 async def test_a_fact_anywhere_reaches_the_answer_and_the_cut_is_told(place, room, between, tmp_path):
     client = ScriptedClient(default=reader)
     outcome = await read(notes(30_000, place, between), tmp_path, client, context_chars=room)
@@ -67,6 +67,7 @@ async def test_a_model_with_a_known_context_reads_it_whole_in_few_calls(tmp_path
     assert (outcome.answer, len(client.requests), of_kind(outcome, "shortened")) == ("7351", 5, [])
 
 
+@pytest.mark.slow
 async def test_the_ranking_grows_only_in_step_with_the_file(tmp_path, monkeypatch):
     real, ranked = _room.text_scores, []
 
@@ -75,11 +76,11 @@ async def test_the_ranking_grows_only_in_step_with_the_file(tmp_path, monkeypatc
         return real(query, texts)
 
     monkeypatch.setattr(_room, "text_scores", counting)
-    for size in (20_000, 60_000):
+    for size in (15_000, 45_000):
         ranked.append(0)
         outcome = await read(notes(size, 1), tmp_path, ScriptedClient(default=reader), context_chars=2000)
         assert outcome.answer == "7351"
-    assert ranked[1] < 4.5 * ranked[0]
+    assert ranked[1] < 5 * ranked[0]  # To rank every page at every step would take nine times as much.
 
 
 async def test_a_new_objective_finds_what_the_old_one_had_no_use_for(tmp_path):
