@@ -19,15 +19,15 @@ class NoResult(Exception):
     """A task has had no whole reply. The message tells a model so, and what the task's tools had done."""
 
 
-async def carry_out(executor: Agent, save: Save, shorter: str) -> str:
-    """Return a task's result. After a broken reply, ask once more with the prompt `shorter`."""
+async def carry_out(executor: Agent, save: Save, shorter: str) -> tuple[str, Sequence[Message]]:
+    """Return a task's result and messages. After a broken reply, ask once more with the prompt `shorter`."""
     try:
-        return await _result(executor, save)
+        return await _result(executor, save), executor.messages
     except OutputError:
         messages = [*_without_broken_reply(executor), Message("user", shorter, origin=STEERING)]
         executor = executor.fork(messages=messages, conversation=executor.config.conversation)
     try:
-        return await _result(executor, save)
+        return await _result(executor, save), executor.messages
     except OutputError as error:
         raise NoResult(_with_calls(_NO_RESULT, _without_broken_reply(executor))) from error
 

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import stat
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
@@ -18,6 +18,7 @@ from agency._storage.private import make_folder_beside
 from agency._util.text import digest, fix_surrogates, normalised
 from agency.errors import BusyError
 from agency.messages import Message
+from agency.systems._task_readings import Reading
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS objectives (
@@ -32,6 +33,10 @@ CREATE TABLE IF NOT EXISTS task_messages (
     objective TEXT NOT NULL, id INTEGER NOT NULL, place INTEGER NOT NULL, message TEXT NOT NULL,
     PRIMARY KEY (objective, id, place)
 );
+CREATE TABLE IF NOT EXISTS task_readings (
+    number INTEGER PRIMARY KEY, objective TEXT NOT NULL, reading TEXT NOT NULL
+);
+CREATE TABLE IF NOT EXISTS tasks_unordered (objective TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS task_workers (worker TEXT PRIMARY KEY, objective TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS earlier_answers (objective TEXT PRIMARY KEY, answer TEXT NOT NULL);
 """
@@ -129,6 +134,15 @@ class TaskQueue:
         """Return the tasks that have a result, and then the others, each in the order of work."""
         return await self._database.read(self._read)
 
+    async def reports(self) -> dict[int, tuple[str, str]]:
+        """Return, by id, each task's text with its result, or with what it had done when it was set aside."""
+        reports = {}
+        for task in await self.tasks():
+            outcome = self.set_aside.get(task.id) if task.result is None else task.result
+            if outcome is not None:
+                reports[task.id] = task.text, outcome
+        return reports
+
     async def answer(self) -> str | None:
         return await self._database.read(self._answer)
 
@@ -191,8 +205,18 @@ class TaskQueue:
         await self._database.write(keep)
         self._stored = messages
 
-    async def keep_result(self, task: Task, result: str) -> None:
+    async def readings(self) -> list[Reading]:
+        """Return what the tools of the tasks with a result returned, oldest first."""
+        query = "SELECT reading FROM task_readings WHERE objective = ? ORDER BY number"
+        return [
+            Reading(**json.loads(row["reading"])) for row in await self._database.execute(query, self.key)
+        ]
+
+    async def keep_result(self, task: Task, result: str, readings: Iterable[Reading]) -> None:
         def keep(database: sqlite3.Connection) -> None:
+            for reading in readings:
+                values = (self.key, json.dumps(reading._asdict()))
+                database.execute("INSERT INTO task_readings VALUES (NULL, ?, ?)", values)
             database.execute(
                 "UPDATE tasks SET result = ? WHERE objective = ? AND id = ?", (result, self.key, task.id)
             )
@@ -200,7 +224,9 @@ class TaskQueue:
 
         await self._database.write(keep)
 
-    async def finish(self, task: Task, *, new: Sequence[str] = (), answer: str | None = None) -> None:
+    async def finish(
+        self, task: Task, *, new: Sequence[str] = (), needs_order: bool = False, answer: str | None = None
+    ) -> None:
         """Store what a review led to. The task is done, unless it was set aside. The first answer stays."""
         status = "waiting" if task.id in self.set_aside else "done"
 
@@ -213,9 +239,19 @@ class TaskQueue:
             )
             if answer is not None:
                 database.execute(_FORGET_EARLIER_ANSWER, (self.key,))
+                database.execute("DELETE FROM task_readings WHERE objective = ?", (self.key,))
+            if needs_order:
+                database.execute("INSERT OR IGNORE INTO tasks_unordered VALUES (?)", (self.key,))
             self._add(database, new)
 
         await self._database.write(finish)
+
+    async def take_ordering(self) -> bool:
+        """Return whether the queue needs ordering. Only one worker is told so."""
+        statement = "DELETE FROM tasks_unordered WHERE objective = ?"
+        return await self._database.write(
+            lambda database: database.execute(statement, (self.key,)).rowcount > 0
+        )
 
     async def reorder(self, first: Sequence[int]) -> None:
         """Put these waiting tasks first. The others follow as they were, and unknown ids are ignored."""
@@ -240,7 +276,7 @@ class TaskQueue:
         workers = database.execute("SELECT worker FROM task_workers WHERE objective = ?", (self.key,))
         if not all(self._is_dead(worker) for [worker] in workers.fetchall()):
             raise BusyError("Another run is at work on this objective. Stop it, or wait for it to end.")
-        for table in ("tasks", "task_messages", "task_workers"):
+        for table in ("tasks", "task_messages", "task_readings", "tasks_unordered", "task_workers"):
             database.execute(f"DELETE FROM {table} WHERE objective = ?", (self.key,))
         database.execute("DELETE FROM objectives WHERE key = ?", (self.key,))
 

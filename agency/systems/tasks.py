@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from functools import partial
 
 from agency import Agent, ContextOverflowError, Event, OutputError, StepLimitError
-from agency._util.text import fix_surrogates, normalised, one_line, shorten, truncate_to_fit
+from agency._util.text import fix_surrogates, normalised, one_line
 from agency.systems._forms import ShortText, output_model, up_to
 from agency.systems._repeats import Nudging
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, Run, System
+from agency.systems._task_briefing import Briefing
 from agency.systems._task_execution import NoResult, carry_out
 from agency.systems._task_prompts import PROMPTS
 from agency.systems._task_queue import Task, TaskQueue, open_database
+from agency.systems._task_quoting import quote
+from agency.systems._task_readings import readings_in
 from agency.tools.tool import refuse_needing_approval
-from agency.vectors import Embedder, Record, SQLiteStore
+from agency.vectors import Embedder, SQLiteStore
 
 __all__ = ["PROMPTS", "TaskLoop", "TaskOutcome"]
 
-_FIRST_TASK = "Work out what the objective needs, and do the first part of it."
-_RESULTS_RECALLED = 5
+_FIRST_TASK = "Do what the objective asks, or its first part if it is too large for one reply."
 _MAX_NEW = 5
 _MAX_WAITING = 30
 _MAX_PARTS = 30
@@ -78,6 +80,7 @@ class TaskLoop(System):
         context_chars = room_for(self.agent.config, context_chars)
         refuse_needing_approval(self.agent.config.tools, "TaskLoop")
         self._has_own_answer_prompt = "answer" in (prompts or {})
+        self._has_own_order_prompt = "prioritise" in (prompts or {})
         self._name = fix_surrogates(name)
         self._context_chars = context_chars
         self._database = open_database(path)
@@ -171,6 +174,8 @@ class TaskLoop(System):
             if left:
                 raise GaveUp("The tasks that are left got no usable reply. A higher max_tokens may help.")
             raise GaveUp("No task is left, and the objective is not met.")
+        if run.steps_left and await queue.take_ordering():  # With no step left, a later run does it.
+            await self._prioritise(run, queue)
         if (task := await queue.take()) is None:
             await asyncio.sleep(_POLL_SECONDS)
             return None
@@ -193,48 +198,25 @@ class TaskLoop(System):
             messages=earlier or None,
             conversation=queue.worker,  # A run's tasks share a tool's state, such as a browser's login.
         )
-        results = truncate_to_fit(await self._relevant(queue, task), self._context_chars)
         if earlier:
             await run.emit("resumed", run.name, f"Task {task.id} goes on from the calls that it had made.")
-            if news := [text for text in results if not any(text in message.text for message in earlier)]:
-                executor.steer(self.prompts.render("meanwhile", results=news))
+            for note in await self._briefing(run, queue).news(task, earlier):
+                executor.steer(note)
         else:
-            executor.listen(
-                self.prompts.render("execute", objective=run.goal, task=task.text, results=results)
-            )
-        result = await carry_out(executor, partial(queue.keep_messages, task), self.prompts.render("shorter"))
-        await queue.keep_result(task, result)
+            executor.append(await self._briefing(run, queue).assignment(task))
+        save = partial(queue.keep_messages, task)
+        result, messages = await carry_out(executor, save, self.prompts.render("shorter"))
+        await queue.keep_result(task, result, readings_in(messages))
         await run.emit("finding", run.name, result, id=task.id)
         return result
 
-    async def _relevant(self, queue: TaskQueue, task: Task) -> list[str]:
-        """Return the earlier results that bear most on a task, the best last."""
-        done = {str(id): report for id, report in (await _reports(queue)).items()}
-        if not done:
-            return []
-        # A crash may have left some results without a vector, or the vectors of discarded tasks behind.
-        await self._store.add(Record(id, report, scope=queue.scope) for id, report in done.items())
-        found = await self._store.search(task.text, scope=queue.scope, k=_RESULTS_RECALLED)
-        return [record.text for record in reversed(found) if record.id in done]
+    def _briefing(self, run: Run, queue: TaskQueue) -> Briefing:
+        return Briefing(run, queue, self._store, self.agent.config.tools, self._context_chars)
 
     async def _review(self, run: Run, queue: TaskQueue, task: Task, result: str) -> None:
-        tasks, tried = await queue.tasks(), await _reports(queue)
-        waiting = [f"- {other.text}" for other in tasks if other.id not in tried]
-        shown_waiting = truncate_to_fit(waiting, self._context_chars // 4)
-        reports = [f"{id}. {report}" for id, report in tried.items() if id != task.id]
-        room = self._context_chars - sum(map(len, shown_waiting))
-        shown_result = shorten(result, max(room // 2, room - sum(map(len, reports))))
-        prompt = self.prompts.render(
-            "review",
-            objective=run.goal,
-            id=task.id,
-            task=task.text,
-            result=shown_result,
-            finished=truncate_to_fit(reports, max(room // 2, room - len(shown_result))),
-            waiting=shown_waiting,
-            most=_MAX_NEW,
-            steps_left=run.steps_left,
-        )
+        tasks = await queue.tasks()
+        waiting = [other.text for other in tasks if other.result is None and other.id not in queue.set_aside]
+        prompt = await self._briefing(run, queue).review(task, result, waiting, _MAX_NEW)
         review = await run.ask("reviewer", prompt, _Review)
         met = review.met and any(other.result is not None for other in tasks)
         verdict = "The objective is met." if met else f"Not met. {review.lacking}"
@@ -243,8 +225,9 @@ class TaskLoop(System):
             await queue.finish(task, answer=await self._deliverable(run, queue, review.deliverable))
             return
         new = await self._worth_adding(run, queue, review.tasks, min(_MAX_NEW, _MAX_WAITING - len(waiting)))
-        await queue.finish(task, new=new)
-        await self._prioritise(run, queue)
+        # The reviewer's own order will do, unless older tasks wait or the steps will not reach every new one.
+        needs_order = bool(waiting) or 0 < run.steps_left < len(new) or self._has_own_order_prompt
+        await queue.finish(task, new=new, needs_order=bool(new) and needs_order)
 
     async def _worth_adding(
         self, run: Run, queue: TaskQueue, proposed: Sequence[str], most: int
@@ -263,10 +246,14 @@ class TaskLoop(System):
 
     async def _prioritise(self, run: Run, queue: TaskQueue) -> None:
         tasks = [task for task in await queue.tasks() if task.id not in queue.set_aside]
-        waiting = [f"{task.id}. {task.text}" for task in tasks if task.status == "waiting"]
+        waiting = [(f"{t.id}.", t.text) for t in tasks if t.status == "waiting" and t.result is None]
         if len(waiting) > 1:
             prompt = self.prompts.render(
-                "prioritise", objective=run.goal, waiting=truncate_to_fit(waiting, self._context_chars)
+                "prioritise",
+                objective=run.goal,
+                waiting=await quote(run, "the waiting tasks", waiting, self._context_chars, joint=" "),
+                count=len(waiting),
+                steps_left=run.steps_left,
             )
             with suppress(GaveUp):  # Keep the current order.
                 ranking = await run.ask("prioritiser", prompt, output_model(order=up_to(len(waiting), int)))
@@ -290,25 +277,14 @@ class TaskLoop(System):
             except OutputError:  # The results themselves are better than the first part of an answer.
                 return "\n\n".join(str(task.result) for task in done)
 
-        reports = list((await _reports(queue)).values())
+        reports = list((await queue.reports()).values())
         try:
-            return await write(reports)
+            return await write(["\n".join(report) for report in reports])
         except ContextOverflowError:
-            await run.emit("shortened", run.name, "The results are too long for the model to read whole.")
-            return await write(truncate_to_fit(reports, self._context_chars))
+            return await write(await quote(run, "the results for the answer", reports, self._context_chars))
 
     async def _show_queue(self, run: Run, queue: TaskQueue) -> None:
         tasks = await queue.tasks()
         waiting = [f"{task.id}. {task.text}" for task in tasks if task.status == "waiting"]
         listed = [{"id": task.id, "text": task.text, "status": task.status} for task in tasks]
         await run.emit("queue", run.name, "\n".join(waiting), tasks=listed)
-
-
-async def _reports(queue: TaskQueue) -> dict[int, str]:
-    """Return, by id, each task with its result, or with what it had done when it was set aside."""
-    reports = {}
-    for task in await queue.tasks():
-        outcome = queue.set_aside.get(task.id) if task.result is None else task.result
-        if outcome is not None:
-            reports[task.id] = f"{task.text}\n{outcome}"
-    return reports

@@ -31,25 +31,28 @@ async def listed(loop, objective="Go"):
 
 async def test_the_loop_executes_reviews_reorders_and_answers():
     loop, client = looping(
-        *["R1", more("buy bread", "find park"), filled(order=[3, 2])],
-        *["R3", more()],
-        *["R2", MET, "The plan."],
+        *["R1", more("look about", "buy bread")],
+        *["R2", more("find park"), filled(order=[4, 3])],
+        *["R4", more()],
+        *["R3", MET, "The plan."],
     )
     outcome = await loop.run("Go", first_task="start")
     assert (outcome.stop, outcome.answer, client.remaining) == ("done", "The plan.", 0)
-    asked = "executor reviewer prioritiser executor reviewer executor reviewer writer"
+    asked = "executor reviewer executor reviewer prioritiser executor reviewer executor reviewer writer"
     assert roles(outcome) == [f"a/{role}" for role in asked.split()]
     assert await listed(loop) == [
         (1, "start", "done", "R1"),
-        (3, "find park", "done", "R3"),
-        (2, "buy bread", "done", "R2"),
+        (2, "look about", "done", "R2"),
+        (4, "find park", "done", "R4"),
+        (3, "buy bread", "done", "R3"),
     ]
     assert all(text in prompts(client)[-2] for text in ["start", "R1", "find park", "buy bread", "R2"])
     assert await loop.markdown("Go") == (
-        "# Go\n\nThe plan.\n\n## 1. start\n\nR1\n\n## 3. find park\n\nR3\n\n## 2. buy bread\n\nR2\n"
+        "# Go\n\nThe plan.\n\n## 1. start\n\nR1\n\n## 2. look about\n\nR2\n\n"
+        "## 4. find park\n\nR4\n\n## 3. buy bread\n\nR3\n"
     )
     assert (await loop.run("Go")).answer == "The plan."
-    assert len(client.requests) == 8
+    assert len(client.requests) == 10
 
 
 @pytest.mark.parametrize(
@@ -62,10 +65,47 @@ async def test_the_loop_executes_reviews_reorders_and_answers():
 )
 async def test_prioritising_can_only_reorder(ranking, order):
     tasks = {2: "read https://a.example/b?c=1.5", 3: "save notes.v2.md", 4: "pay $3.50!"}
-    loop, _ = looping("R1", more(*tasks.values()), *ranking, "So far.", max_steps=1)
+    loop, _ = looping("R1", more(*tasks.values()), *ranking, "R", more(), "So far.", max_steps=2)
     outcome = await loop.run("Go")
     assert (outcome.stop, outcome.answer) == ("step_limit", "So far.")
-    assert (await listed(loop))[1:] == [(id, tasks[id], "waiting", None) for id in order]
+    assert [task[:2] for task in (await listed(loop))[1:]] == [(id, tasks[id]) for id in order]
+
+
+async def test_the_prioritiser_is_told_when_the_steps_will_not_reach_every_task():
+    steps = ["R", more("a", "b"), "R", more("c"), filled(order=[]), "R", more("d"), filled(order=[])]
+    loop, client = looping(*steps, "R", MET, "End.", max_steps=4)
+    assert (await loop.run("Go")).answer == "End."
+    assert prompts(client)[4].endswith("that it depends on.")
+    assert "Only the first 1 will be done" in prompts(client)[7]
+
+
+async def test_one_reviews_tasks_keep_its_order_and_need_no_prioritiser():
+    loop, client = looping("R", more("a", "b", "c"), "R", more(), "R", more("a"), "R", MET, "End.")
+    outcome = await loop.run("Go", first_task="start")
+    assert (of_kind(outcome, "task"), outcome.answer) == (["1. start", "2. a", "3. b", "4. c"], "End.")
+    assert "in the order in which to do them" in prompts(client)[1]
+
+
+async def test_a_prioritising_prompt_of_the_users_own_orders_them_all_the_same():
+    steps = ["R", more("a", "b"), filled(order=[3]), "R", MET, "End."]
+    loop, _ = looping(*steps, prompts={"prioritise": "Cheapest first: {{ waiting }}"})
+    assert of_kind(await loop.run("Go"), "task")[1] == "3. b"
+
+
+async def test_with_no_step_left_the_ordering_is_left_to_the_next_run(tmp_path):
+    loop, _ = looping(
+        "R", more("a", "b"), filled(order=[]), "R", more("c"), "So far.", path=tmp_path / "t.db", max_steps=2
+    )
+    assert (await loop.run("Go")).answer == "So far."
+    loop, _ = looping(filled(order=[4, 3]), "R", MET, "End.", path=tmp_path / "t.db")
+    assert of_kind(await loop.run("Go"), "task") == ["4. c"]
+
+
+async def test_the_executor_is_told_that_its_reply_may_be_delivered():
+    loop, client = looping("Text.", filled(lacking="", met=True, tasks=[], deliverable=[1]))
+    await loop.run("Go")
+    assert "Your reply may go to the user as it stands" in prompts(client)[0]
+    assert "Work out" not in prompts(client)[0]
 
 
 async def test_repeats_of_finished_waiting_and_new_tasks_are_dropped():
@@ -87,7 +127,7 @@ async def test_repeats_of_finished_waiting_and_new_tasks_are_dropped():
 async def test_only_an_equal_task_is_dropped():
     tasks = ["Convert CSV to JSON", "Convert JSON to CSV", "convert  JSON to CSV."]
     embedder = Words()  # It gives all three the same vector.
-    loop, _ = looping("R", more(*tasks), filled(order=[]), "End.", embedder=embedder, max_steps=1)
+    loop, _ = looping("R", more(*tasks), "End.", embedder=embedder, max_steps=1)
     await loop.run("Go")
     assert ([task.text for task in await loop.tasks("Go")][1:], embedder.seen) == (tasks[:2], [])
 
@@ -97,7 +137,7 @@ PARTS = [" ".join(f"{part}{number}" for number in range(1500)) for part in ("one
 
 async def test_the_results_that_the_reviewer_names_are_the_answer_word_for_word(tmp_path):
     met = filled(lacking="Nothing", met=True, tasks=[], deliverable=[3, 2, 3])
-    steps = ["Outline.", more("part two", "part one"), filled(order=[]), PARTS[1], more(), PARTS[0], met]
+    steps = ["Outline.", more("part two", "part one"), PARTS[1], more(), PARTS[0], met]
     loop, client = looping(*steps, path=tmp_path / "t.db")
     answer = (await loop.run("Go")).answer
     assert (answer, len(answer) > 21_000, client.remaining) == ("\n\n".join(PARTS), True, 0)
@@ -117,7 +157,8 @@ async def test_otherwise_the_writer_reads_every_result_whole(deliverable):
 async def test_results_are_shortened_for_the_writer_only_if_the_model_cannot_read_them():
     loop, client = looping(PARTS[0], MET, ContextOverflowError("Too long."), "End.", context_chars=1000)
     outcome = await loop.run("Go")
-    assert (outcome.answer, len(of_kind(outcome, "shortened"))) == ("End.", 1)
+    assert outcome.answer == "End."
+    assert "the results for the answer" in of_kind(outcome, "shortened")[-1]
     assert len(prompts(client)[-1]) < 1500
 
 
@@ -140,18 +181,19 @@ async def test_the_reviewer_is_told_how_many_steps_remain():
     assert re.findall(r"Steps left, one for each task: (\d+)", "".join(prompts(client))) == ["1", "0"]
 
 
-async def test_a_task_gets_the_results_nearest_to_it_from_its_own_objective_only():
+@pytest.mark.parametrize(("room", "count"), [(None, 7), (2000, 5)])
+async def test_a_task_gets_all_results_of_its_own_objective_or_else_the_nearest(room, count):
     topics = ["zebra", "apple", "cloud", "piano", "river", "stone", "tiger"]
     steps = [
         step
         for topic, next in zip(topics, [*topics[1:], "more zebra"], strict=True)
-        for step in (f"{topic} facts", more(next))
+        for step in (f"{topic} facts" + "." * 400, more(next))
     ]
-    loop, client = looping("zebra secret", MET, "Other.", *steps, "R", MET, "End.")
+    loop, client = looping("zebra secret", MET, "Other.", *steps, "R", MET, "End.", context_chars=room)
     await loop.run("Other", first_task="zebra")
     await loop.run("apple cloud piano river stone tiger", first_task="zebra")
     last = prompts(client)[-3]
-    assert last.count(" facts") == 5
+    assert (last.count(" facts"), "no room for 2 more" in last) == (count, count == 5)
     assert "zebra facts" in last
     assert "secret" not in last
 
@@ -162,6 +204,15 @@ async def test_long_results_are_cut_and_the_task_never_is():
     assert max(map(len, prompts(client)[:-1])) < 1900
     assert prompts(client)[2].endswith("the last task")
     assert (await listed(loop))[0][3] == "x" * 50_000
+
+
+async def test_a_cut_result_keeps_what_bears_on_the_work_and_the_user_is_told():
+    result = f"{PARTS[0]}\nThe ferry leaves at nine.\n{PARTS[1]}"
+    loop, client = looping(result, more("Book it"), "R", MET, "End.", context_chars=2000)
+    outcome = await loop.run("Catch the ferry", first_task="Look")
+    for prompt in prompts(client)[1:4]:
+        assert ("leaves at nine" in prompt, "characters cut" in prompt, len(prompt) < 3000) == (True,) * 3
+    assert len(of_kind(outcome, "shortened")) == 1
 
 
 async def test_an_empty_queue_gives_up_with_an_answer_and_asks_no_prioritiser():
@@ -220,7 +271,7 @@ WORKER = """
         await asyncio.sleep(600)
 
     review = filled(lacking="", met=False, tasks=["second", "third"])
-    agent, _ = scripted("R1", review, filled(order=[]), hang)
+    agent, _ = scripted("R1", review, hang)
     asyncio.run(TaskLoop(agent, path=sys.argv[2], embedder=Words()).run("Go", first_task="first"))
 """
 

@@ -1,0 +1,103 @@
+"""What a task's tools returned, for later tasks and the reviewer, and whether it is still true of a file."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from agency import Message, ToolCall, ToolError
+from agency._util.text import shorten
+from agency.systems._repeats import action_key
+from agency.tools import Files
+from agency.tools._long_results import whole_of
+from agency.tools.files.seen import seeing
+
+_OF_NO_USE_LATER = ("read_result", "search_tools")
+_CALL_CHARS = 150
+_CHANGED = "[This has changed since, so it is left out.]"
+
+
+class Reading(NamedTuple):
+    """A call of a tool, with the whole text that it returned.
+
+    Attributes:
+        is_error: Whether the call failed or was refused. Such a call is never made again as a check.
+    """
+
+    tool: str
+    arguments: str
+    text: str
+    is_error: bool
+
+    @property
+    def call(self) -> str:
+        return f"{self.tool} {shorten(self.arguments, _CALL_CHARS)}"
+
+    @property
+    def key(self) -> str:
+        return action_key(self.tool, self.arguments)
+
+
+class Checked(NamedTuple):
+    """A reading, compared with the files as they are now.
+
+    Attributes:
+        is_current: None if that cannot be known, as for any tool but `Files`.
+        versions: For `with_versions`, so that a model cannot overwrite a change to a file that it was shown.
+    """
+
+    reading: Reading
+    is_current: bool | None
+    versions: Mapping[str, str] = {}
+
+    def quoted(self) -> tuple[str, str]:
+        """Return a heading and a text for a prompt."""
+        tool, arguments, text, _ = self.reading
+        if self.is_current is None and len(arguments) > _CALL_CHARS:  # They may be a whole file, or code.
+            return f"{tool} (at the time):", f"{arguments}\nIt returned: {text}"
+        when = "still current" if self.is_current else "at the time"
+        return f"{self.reading.call} ({when}):", _CHANGED if self.is_current is False else text
+
+
+def readings_in(messages: Sequence[Message]) -> Iterator[Reading]:
+    """Yield the calls that have ended since a task was set."""
+    asked = max((n for n, m in enumerate(messages) if m.role == "user" and m.origin is None), default=0)
+    calls: dict[str, ToolCall] = {}
+    for message in messages[asked:]:
+        calls |= {call.id: call for call in message.tool_calls if call.name not in _OF_NO_USE_LATER}
+        if (call := calls.get(message.tool_call_id or "")) is not None:
+            note = "\n[The images or documents are left out.]" if message.attachments else ""
+            yield Reading(
+                call.name, call.arguments, (whole_of(message) or message.text) + note, message.is_error
+            )
+
+
+async def checked(readings: Iterable[Reading], tools: Sequence[object]) -> list[Checked]:
+    """Check each reading, oldest first. One that was repeated, or that a later look replaces, is dropped."""
+    files = {tool.name: tool for tool in tools if isinstance(tool, Files)}
+    latest: dict[tuple[str, str], Reading] = {}
+    for reading in readings:
+        key = reading.key, "" if reading.tool in files and _only_looks(reading) else reading.text
+        latest.pop(key, None)
+        latest[key] = reading
+    return [await _check(reading, files.get(reading.tool)) for reading in latest.values()]
+
+
+async def _check(reading: Reading, files: Files | None) -> Checked:
+    """Look again, since anyone may have changed a file. Never quote the new text: `approve` has not run."""
+    if files is None or not _only_looks(reading):
+        return Checked(reading, None)
+    with seeing((), may_have_forgotten=True) as seen:  # So a range of lines gives no version.
+        try:
+            now = await files.invoke(reading.arguments)
+        except ToolError:
+            return Checked(reading, False)
+    return Checked(reading, now == reading.text, seen.new) if isinstance(now, str) else Checked(reading, None)
+
+
+def _only_looks(reading: Reading) -> bool:
+    with suppress(ValueError, RecursionError):
+        match json.loads(reading.arguments):
+            case {"action": "read" | "list" | "search"}:
+                return not reading.is_error
+    return False
