@@ -20,6 +20,7 @@ from agency import (
 from agency._calls.backend import describe
 from agency._storage.private import make_private_folder
 from agency._util.checks import check_count
+from agency._util.fields import without_unset
 from agency.cli._log_flag import logged
 from agency.cli._script import open_model
 from agency.client import EFFORTS
@@ -41,7 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, several: bool = Fals
         parser.add_argument("--model", action="append", help=f"{model}; repeat it to compare several")
     else:
         parser.add_argument("--model", help=model)
-    parser.add_argument("--base-url", metavar="URL", help="the server to use in place of the provider's own")
+    add_base_url_argument(parser)
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the limit on one reply")
     parser.add_argument("--temperature", type=float, metavar="T", help="how freely the model samples")
     parser.add_argument("--effort", choices=EFFORTS, help="how hard the model thinks")
@@ -49,6 +50,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, several: bool = Fals
     parser.add_argument("--budget", type=float, metavar="USD", help="spend no more than this")
     parser.add_argument(
         "--log", type=Path, metavar="FILE", help="keep each request and reply, for agency log"
+    )
+
+
+def add_base_url_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--base-url", metavar="URL", help="the server to use in place of any vendor"
     )
 
 
@@ -175,7 +182,13 @@ def make_memory(arguments: argparse.Namespace, *, has_tools: bool) -> Memory | N
 
 def make_embedder(arguments: argparse.Namespace) -> Embedder | None:
     name = arguments.embedder or setting("AGENCY_EMBEDDER")
-    return connect_embedder(name) if name else None
+    return connect_embedder(name, **without_unset(base_url=base_url_for(name, arguments))) if name else None
+
+
+def base_url_for(model: str, arguments: argparse.Namespace) -> str | None:
+    """Return the server of a command's second model. With `--base-url`, no text may go to a vendor."""
+    is_in_this_process = model.partition(":")[0].strip().lower() == "local"
+    return None if is_in_this_process else arguments.base_url or None
 
 
 def setting(*names: str) -> str | None:

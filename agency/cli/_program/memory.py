@@ -7,7 +7,13 @@ from textwrap import indent
 
 from agency._runtime.threads import in_thread
 from agency._util.text import shorten
-from agency.cli._options import add_store_arguments, check_counts, default_database, make_embedder
+from agency.cli._options import (
+    add_base_url_argument,
+    add_store_arguments,
+    check_counts,
+    default_database,
+    make_embedder,
+)
 from agency.cli._places import programs_database
 from agency.cli._script import show
 from agency.cli._tools import DEFAULT_WORKSPACE
@@ -25,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workspace", metavar="FOLDER", help=f"the runs' folder (default: {DEFAULT_WORKSPACE})"
     )
     add_store_arguments(parser, "programs")
+    add_base_url_argument(parser)
 
 
 async def run(arguments: argparse.Namespace) -> int:

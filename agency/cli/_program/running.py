@@ -9,7 +9,13 @@ from typing import Any
 from agency import Agent, Message
 from agency._storage.files import overwrite
 from agency.cli._approval import asker
-from agency.cli._options import add_store_arguments, add_system_arguments, make_agent, make_embedder
+from agency.cli._options import (
+    add_store_arguments,
+    add_system_arguments,
+    base_url_for,
+    make_agent,
+    make_embedder,
+)
 from agency.cli._prompt import piped_text, read_line
 from agency.cli._report import note_cost, recording, run_and_report
 from agency.cli._script import note, show
@@ -106,7 +112,8 @@ async def run_optimizer(arguments: argparse.Namespace) -> int:
         interpreter = await _interpreter(agent, programs, arguments, opened, view, ask_user=asker(view))
         teacher = None
         if arguments.teacher:
-            flags = vars(arguments) | {"model": arguments.teacher, "base_url": None}
+            base_url = base_url_for(arguments.teacher, arguments)
+            flags = vars(arguments) | {"model": arguments.teacher, "base_url": base_url}
             teacher = make_agent("teacher", argparse.Namespace(**flags))
         with recording(explain=arguments.explain) as recorder, view:
             found = await optimize(
