@@ -91,6 +91,9 @@ class MicroagentStore:
     async def all(self) -> list[Microagent]:
         return _agents(await self._database.execute(f"{_SELECT} ORDER BY microagents.rowid"))
 
+    async def starter_ids(self) -> set[str]:
+        return {id for [id] in await self._database.execute("SELECT id FROM starters_added")}
+
     async def working_for(self, parent: str, *, web: bool) -> list[Microagent]:
         """Return an agent's children that can be used, the most used first."""
         query = f"{_SELECT} WHERE parent = ? AND needs_web <= ? ORDER BY uses DESC, microagents.rowid"

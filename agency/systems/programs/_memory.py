@@ -27,6 +27,14 @@ async def latest_actions(path: str | os.PathLike[str], count: int) -> list[str]:
     return [row["text"] for row in rows]
 
 
+async def delete_action(path: str | os.PathLike[str], text: str) -> None:
+    """Erase every past action that has this text, so that no search finds it."""
+    database = _open(path)
+    await database.execute("DELETE FROM actions WHERE text = ?", text)
+    await SQLiteStore(path).delete(map(digest, passages(text)), scope="actions")
+    await database.erase_deleted()
+
+
 def _passages_by_id(documents: Mapping[str, str]) -> dict[str, str]:
     return {
         f"{name}#{number}": piece

@@ -76,13 +76,18 @@ class Workspace(Files):
         with self._using(path, "read", guard) as file:
             return no_links.read(file, limit)
 
-    def create(self, stem: str, suffix: str, data: bytes) -> str:
-        """Write a new file, and return its path. If the name is taken, a number is added to the stem."""
+    def create(self, stem: str, suffix: str, data: bytes, *, reuse: bool = False) -> str:
+        """Write a new file, and return its path. If the name is taken, a number is added to the stem.
+
+        With `reuse`, a file of such a name that already has this data is returned in place of a new one.
+        """
         name, number, guard = f"{stem}{suffix}", 1, self._guard()
         while True:
             with self._using(name, "write", guard) as file:
                 if not file.exists():
                     no_links.write(file, data, appending=False)
+                    return name
+                if reuse and file.is_file() and no_links.read(file, len(data) + 1) == data:
                     return name
             number += 1
             name = f"{stem}-{number}{suffix}"

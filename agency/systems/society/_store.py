@@ -54,6 +54,16 @@ class SocietyStore:
 
         await self._database.write(add)
 
+    async def latest_memories(self, count: int) -> list[tuple[int, str, str]]:
+        """Return the number, the person and the text of each, the newest first."""
+        query = "SELECT number, person, text FROM people_memories ORDER BY number DESC LIMIT ?"
+        rows = await self._database.execute(query, count)
+        return [(number, person or self._leader.name, text) for number, person, text in rows]
+
+    async def delete_memory(self, number: int) -> None:
+        await self._database.execute("DELETE FROM people_memories WHERE number = ?", number)
+        await self._database.erase_deleted()
+
     def _load(self, connection: sqlite3.Connection) -> list[Member]:
         people, given = {"": self._leader}, dict(self._leader.tools)
         for name, persona, inviter in connection.execute("SELECT * FROM people ORDER BY rowid"):
