@@ -54,9 +54,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, several: bool = Fals
 
 
 def add_base_url_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--base-url", metavar="URL", help="the server to use in place of any vendor"
-    )
+    parser.add_argument("--base-url", metavar="URL", help="the server to use in place of any vendor")
 
 
 def add_agent_arguments(parser: argparse.ArgumentParser) -> None:

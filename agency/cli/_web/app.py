@@ -28,6 +28,7 @@ from agency.cli._web.guard import Guard
 from agency.cli._web.html import draw
 from agency.cli._web.panels import panel
 from agency.cli._web.run import WarningsToChat
+from agency.cli._web.stored import delete_item
 from agency.cli._web.systems import ROOT_NAMES
 from agency.systems.programs._workspace import Workspace
 
@@ -138,6 +139,10 @@ def make_app(chats: Chats, guard: Guard) -> fastapi.FastAPI:
     @app.delete("/api/conversations/{id}", status_code=204)
     async def delete(id: _Id) -> None:
         await chats.delete(id)
+
+    @app.delete("/api/stored/{kind}/{key}", status_code=204)
+    async def delete_stored(kind: str, key: str, id: str = "") -> None:
+        await delete_item(kind, key, await chats.find_or_blank(id), systems)
 
     @app.get("/api/files")
     async def download(id: str, name: str) -> Response:

@@ -44,10 +44,13 @@ def with_files(text: str, files: Sequence[Upload], conversation: Conversation, s
 
 
 def _put(workspace: Workspace, file: Upload) -> str:
-    """Save a file without any folder, and under a new name if its own is taken. Return the name."""
+    """Save a file without any folder, and under a new name if other data has its own. Return the name.
+
+    The name is part of an objective, so a file that is sent again must keep it for the objective to resume.
+    """
     # A Windows path ends a folder at either kind of slash.
     path = PureWindowsPath(PureWindowsPath(one_line(printable(file.name))).name.lstrip(".") or "file")
-    return workspace.create(path.stem, path.suffix, file.data)
+    return workspace.create(path.stem, path.suffix, file.data, reuse=True)
 
 
 def _quoted(file: Upload) -> str:

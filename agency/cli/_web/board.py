@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from agency import Event
+from agency._calls.attempt import Attempt
 from agency._util.text import shorten
 from agency.cli._view import describe_event
 
@@ -30,6 +31,7 @@ class Card:
     parent: str | None
     status: str = "idle"
     busy: bool = False
+    system_prompt: str = ""
     prompt: str = ""
     transcript: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_ENTRIES))
 
@@ -80,9 +82,18 @@ class Board:
             self.current_node = event.data["program"], event.data["node"]
         card.transcript.append((label, shorten(text, _LONGEST_ENTRY)))
 
+    def add(self, attempt: Attempt) -> None:
+        """Note a call's system prompt. No event has it, so the board is the run's `AttemptLog`."""
+        if attempt.exchange is not None and attempt.agent in self.cards and attempt.purpose == "reply":
+            texts = [
+                message.text for message in attempt.exchange.request.messages if message.role == "system"
+            ]
+            self.cards[attempt.agent].system_prompt = "\n\n".join(texts)
+
     def begin(self, root: str, status: str = "working") -> None:
         if len(self.cards) > _MOST_AGENTS:
             self.cards.clear()
+        self.task_in_hand = None
         card = self.cards.setdefault(root, Card(root, None))
         card.status, card.busy = status, True
 
@@ -92,12 +103,13 @@ class Board:
         for card in self.cards.values():
             if card.parent is None:
                 card.status = status
-        self.tasks = [
-            {**task, "status": status}
-            if task["id"] == self.task_in_hand and task["status"] == "running"
-            else task
-            for task in self.tasks
-        ]
+        if status in ("cancelled", "interrupted", "failed"):
+            self.tasks = [
+                {**task, "status": status}
+                if task["id"] == self.task_in_hand and task["status"] != "done"
+                else task
+                for task in self.tasks
+            ]
 
     def to_dict(self) -> dict[str, Any]:
         cards = [vars(card) | {"transcript": list(card.transcript)} for card in self.cards.values()]

@@ -8,6 +8,8 @@ from agency import TurnRecord
 from agency._util.text import fix_surrogates, format_usd
 from agency.cli._web.board import Board
 
+RUN_AFRESH = "Run afresh"
+
 
 @dataclass
 class Entry:
@@ -36,7 +38,7 @@ class Entry:
 
     @property
     def is_offer(self) -> bool:
-        """Whether it has a button with which the plain agent goes on with its turn."""
+        """Whether it has a button that starts another run on the latest request."""
         return self.kind in ("note", "error") and bool(self.label)
 
 
@@ -73,6 +75,7 @@ class Conversation:
         is_running: Whether a run is under way. In a loaded conversation, the server stopped during that run.
         version: Grows with each change to an entry, so that the page and the store can take only the changes.
         updated: When its latest run began or ended, in Unix seconds. It is 0 if that is not known.
+        request: The latest text that a system was given, with its files, for a button to send again.
     """
 
     id: str
@@ -85,6 +88,7 @@ class Conversation:
     is_running: bool = False
     version: int = 0
     updated: float = 0.0
+    request: str = ""
 
     def add(self, kind: str, text: str, **fields: Any) -> Entry:
         entry = Entry(kind, fix_surrogates(text), **fields)
@@ -112,8 +116,8 @@ class Conversation:
         return None
 
     def add_stop(self, kind: str, text: str, button: str) -> None:
-        """Say why a run has stopped short. The plain agent can go on from there, so it gets a button."""
-        is_offer = self.system == "Agent"
+        """Say why a run has stopped short. The plain agent and the task loop resume, by a button."""
+        is_offer = self.system == "Agent" or (self.system == "Task loop" and bool(self.request))
         self.add(kind, text, label=button if is_offer else "", is_open=is_offer)
 
     def close_entries(self, status: str) -> None:

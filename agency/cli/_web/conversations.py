@@ -15,7 +15,7 @@ from agency.cli._mcp import open_mcp_tools
 from agency.cli._own_agent import open_agent
 from agency.cli._tools import RESERVED_NAMES, tool_names
 from agency.cli._web.attachments import Upload, with_files
-from agency.cli._web.conversation import Conversation
+from agency.cli._web.conversation import RUN_AFRESH, Conversation
 from agency.cli._web.histories import Histories, images_of
 from agency.cli._web.migration import migrate
 from agency.cli._web.run import Run
@@ -86,12 +86,13 @@ class Chats:
             await self._store.save(conversation)
 
     async def go_on(self, id: str, number: int) -> None:
-        """Press the "Try again" or "Go on" button of this entry, unless it has been used or is outdated."""
+        """Press the button of this entry, unless it has been used or is outdated."""
         async with self._lock:
             conversation = _found(await self._load(id))
-            if any(entry.is_open and entry.is_offer for entry in conversation.entries[number : number + 1]):
-                self._start(conversation, "")
-                await self._store.save(conversation)
+            for entry in conversation.entries[number : number + 1]:
+                if entry.is_open and entry.is_offer:
+                    self._start(conversation, _text_to_go_on(conversation), afresh=entry.label == RUN_AFRESH)
+                    await self._store.save(conversation)
 
     async def decide(self, id: str, number: int, decision: bool | Decline) -> None:
         """Approve or decline the call in this entry. To repeat a decision is no error."""
@@ -131,14 +132,15 @@ class Chats:
         names = ", ".join(file.name for file in files)
         conversation.add("you", text, key=key, label=names, images=len(images_of(message)))
         self._loaded[conversation.id] = conversation
+        conversation.request = "" if conversation.system == "Agent" else message.text
         self._start(conversation, message.text)
 
-    def _start(self, conversation: Conversation, text: str) -> Run:
+    def _start(self, conversation: Conversation, text: str, *, afresh: bool = False) -> Run:
         conversation.updated = time.time()
         for entry in conversation.entries:
             if entry.is_open and entry.is_offer:
                 conversation.change(entry, is_open=False)
-        self._runs[conversation.id] = run = Run(conversation, text, self.systems, self._store)
+        self._runs[conversation.id] = run = Run(conversation, text, self.systems, self._store, afresh=afresh)
         run.ended.add_done_callback(lambda _: self._forget(run))
         return run
 
@@ -176,6 +178,13 @@ async def open_chats(arguments: argparse.Namespace, folder: Path) -> AsyncIterat
         async with aclosing(Store(path)) as store:
             await histories.end_leases()
             yield Chats(store, systems)
+
+
+def _text_to_go_on(conversation: Conversation) -> str:
+    """The task loop resumes only the very same objective. The other systems remember what they have done."""
+    if conversation.system in ("Agent", "Task loop"):
+        return conversation.request
+    return f"Go on with this from where you stopped, and repeat nothing that is done: {conversation.request}"
 
 
 def _found(conversation: Conversation | None) -> Conversation:

@@ -16,18 +16,18 @@ from agency._util.text import shorten
 from agency.cli._approval import spelled_out
 from agency.cli._report import recording, unusable_reply
 from agency.cli._view import describe_event
-from agency.cli._web.conversation import Conversation, Entry, Spending
+from agency.cli._web.conversation import RUN_AFRESH, Conversation, Entry, Spending
 from agency.cli._web.store import Store
 from agency.cli._web.systems import Systems
 from agency.config import Decision
-from agency.systems import Outcome
+from agency.systems import Outcome, TaskOutcome
 
 logger = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 0.5
 _LONGEST_STEP = 2000
 # Kinds of event that the chat or a panel shows in another way than as a step.
-_NOT_STEPS = ("inference", "question", "reply", "queue", "step", "stop")
+_NOT_STEPS = ("inference", "question", "reply", "queue", "step", "stop", "stored")
 
 # A weak reference, since the timers and connections that a run starts keep its context long after it ends.
 _current: ContextVar[Callable[[], "Run | None"]] = ContextVar("current_run", default=lambda: None)
@@ -74,7 +74,9 @@ class Run:
         places: Where each tool runs that the user must be asked about, by the tool's name.
     """
 
-    def __init__(self, conversation: Conversation, text: str, systems: Systems, store: Store) -> None:
+    def __init__(
+        self, conversation: Conversation, text: str, systems: Systems, store: Store, *, afresh: bool
+    ) -> None:
         self.conversation = conversation
         self.loop = asyncio.get_running_loop()
         self.places: dict[str, str] = {}
@@ -94,6 +96,7 @@ class Run:
             for number, entry in enumerate(conversation.entries)
             if entry.is_open and entry.kind == "approval"
         }
+        self._cuts: set[str] = set()  # The texts of the `shortened` events that the chat has shown.
         self._running_tools = 0
         self._last_event = time.monotonic()
         self._stopped_as = ""
@@ -101,7 +104,7 @@ class Run:
         conversation.board.begin(
             systems.root_name(conversation), "thinking" if conversation.system == "Agent" else "working"
         )
-        self._work = asyncio.create_task(self._run_system(text))
+        self._work = asyncio.create_task(self._run_system(text, afresh))
         self.ended = asyncio.create_task(self._save_until_done())
 
     @property
@@ -208,6 +211,10 @@ class Run:
             conversation.add("agent", event.text)
         elif event.kind == "left_out":
             conversation.add("note", event.text)
+        elif event.kind == "shortened":
+            if event.text not in self._cuts:
+                self._cuts.add(event.text)
+                conversation.add("note", event.text)
         elif _is_step(event):
             label, text = describe_event(event)
             conversation.add("step", shorten(text.strip(), _LONGEST_STEP), label=f"{event.agent} {label}")
@@ -253,10 +260,11 @@ class Run:
     async def _wait_for(self, future: asyncio.Future[None]) -> None:
         await asyncio.wait([future, self.ended], return_when=asyncio.FIRST_COMPLETED)
 
-    async def _run_system(self, text: str) -> Outcome:
+    async def _run_system(self, text: str, afresh: bool) -> Outcome:
         _current.set(weakref.ref(self))
         with recording(explain=self._systems.explain) as self._recorder:
-            return await self._systems.run(self.conversation, text, self)
+            self._recorder.log = self.conversation.board
+            return await self._systems.run(self.conversation, text, self, afresh=afresh)
 
     async def _save_until_done(self) -> None:
         first = len(self.conversation.entries)
@@ -290,7 +298,10 @@ class Run:
                 conversation.interrupt()
             else:
                 conversation.end_run("cancelled")
-                conversation.add("note", "Cancelled.")
+                if conversation.system == "Task loop":
+                    conversation.add_stop("note", "Cancelled.", "Go on")
+                else:
+                    conversation.add("note", "Cancelled.")
         elif isinstance(error := self._work.exception(), StepLimitError):
             conversation.end_run("step limit")
             conversation.add_stop("note", "It has taken all the steps that one turn may take.", "Go on")
@@ -316,10 +327,15 @@ class Run:
         if not outcome.answer.strip():
             if outcome.stop == "done":
                 conversation.add("note", "The reply was empty.")
-        elif said[-1:] != [outcome.answer]:  # A stream, or a program, may have said it already.
+        elif outcome.answer not in said:  # A stream, or a program, may have said it already.
             conversation.add("agent", outcome.answer)
         if (reply := unusable_reply(outcome)).strip():
             conversation.add("step", reply, label="The model's last reply")
-        if outcome.stop != "done":
-            conversation.add("note", f"Stopped: {reason}. {outcome.events[-1].text}".strip())
         conversation.end_run(reason)
+        if isinstance(outcome, TaskOutcome) and outcome.is_stored:
+            text = "This answer is stored from an earlier run."
+            conversation.add("note", text, label=RUN_AFRESH, is_open=True)
+        elif outcome.stop == "step_limit" and conversation.system != "Program":  # A program keeps no place.
+            conversation.add("note", "Stopped: step limit.", label="Go on", is_open=True)
+        elif outcome.stop != "done":
+            conversation.add("note", f"Stopped: {reason}. {outcome.events[-1].text}".strip())

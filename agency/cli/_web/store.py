@@ -85,6 +85,7 @@ class Store:
                 "board": conversation.board.to_dict(),
                 "spent": asdict(conversation.spent),
                 "is_running": conversation.is_running,
+                "request": conversation.request,
             }
         )
         if not entries and history is saved_history and state == saved_state:
@@ -141,4 +142,5 @@ def _read(database: sqlite3.Connection, id: str) -> Conversation | None:
         state["is_running"],
         max((entry.version for entry in entries), default=0),
         row["updated"],
+        state.get("request", ""),
     )

@@ -12,7 +12,7 @@ from agency._calls.left_out import model_name
 from agency._calls.scope import current_scope, limited_by
 from agency._turn.reporting import combine_handlers
 from agency.cli._approval import places_of_risk
-from agency.cli._options import make_embedder, make_memory
+from agency.cli._options import default_database, make_embedder, make_memory
 from agency.cli._places import programs_database
 from agency.cli._project import Project, read_project
 from agency.cli._systems import (
@@ -37,7 +37,7 @@ from agency.cli._undo.watcher import Watcher
 from agency.cli._web.conversation import Conversation
 from agency.cli._web.histories import Histories, Person
 from agency.providers import LocalEmbedder
-from agency.systems import Microagents, Outcome, Program, Programs
+from agency.systems import Microagents, Outcome, Program, Programs, TaskLoop
 
 # Each system, and the name of the agent at the root of its events.
 ROOT_NAMES = {
@@ -146,13 +146,20 @@ class Systems:
     def root_name(self, conversation: Conversation) -> str:
         return self._plain.name if conversation.system == "Agent" else ROOT_NAMES[conversation.system]
 
+    async def delete_objective(self, name: str, objective: str) -> None:
+        loop = TaskLoop(self._for_systems, path=default_database("tasks"), name=name, embedder=self._embedder)
+        await loop.delete(objective)
+
     async def store_message(self, conversation: Conversation, key: str, message: Message) -> None:
         """Give the plain agent a message, which its next run answers."""
         hear = combine_handlers(self._plain.config.on_event, conversation.board.hear)
         await self.histories.add(self._plain.fork(on_event=hear), conversation, key, message)
 
-    async def run(self, conversation: Conversation, text: str, user: User) -> Outcome:
-        """Have a system work on a text. The plain agent needs none, as its messages are stored."""
+    async def run(self, conversation: Conversation, text: str, user: User, *, afresh: bool) -> Outcome:
+        """Have a system work on a text. The plain agent needs none, as its messages are stored.
+
+        With `afresh`, the task loop begins an objective again.
+        """
         system, workspace = conversation.system, self.workspace_of(conversation)
         async with (
             Watcher("web", real_roots(self._users_folders(system)), self._skipped, user.tell) as watcher,
@@ -183,6 +190,8 @@ class Systems:
                 )
                 if system != "ReAct":
                     agent = project.told_to(agent)
+                if system == "Task loop":
+                    return await self._run_tasks(agent, conversation, text, afresh=afresh)
                 return await self._run_system(agent, tools, watcher, conversation, text, user)
 
     async def _run_plain(self, tools: Sequence[Tool], conversation: Conversation, user: User) -> Outcome:
@@ -209,6 +218,32 @@ class Systems:
         answer = await self.histories.take_turn(agent, conversation.id, user)
         return Outcome(answer=answer, stop="done", usage=Usage(), events=())
 
+    async def _run_tasks(
+        self, agent: Agent, conversation: Conversation, text: str, *, afresh: bool
+    ) -> Outcome:
+        async def show_tasks() -> None:
+            tasks = await loop.tasks(text)
+            conversation.board.tasks = [{"id": t.id, "text": t.text, "status": t.status} for t in tasks]
+
+        async def before_each_call(event: Event) -> None:
+            if event.kind == "message" and event.data["role"] == "user":
+                await show_tasks()  # A `queue` event comes only with the next task, long after a review.
+
+        has_own_files = self.reads_files(conversation) and not self._arguments.workspace
+        loop = await make_task_loop(
+            agent,
+            text,
+            self._users_folders(conversation.system),
+            self._arguments.mcp,
+            name=conversation.id if has_own_files else "tasks",
+            embedder=self._embedder,
+            on_event=before_each_call,
+        )
+        try:
+            return await loop.run(text, afresh=afresh)
+        finally:
+            await show_tasks()
+
     async def _run_system(
         self,
         agent: Agent,
@@ -222,12 +257,6 @@ class Systems:
         match conversation.system:
             case "ReAct":
                 return await self.histories.run_react(agent, conversation.id, text)
-            case "Task loop":
-                has_own_files = self.reads_files(conversation) and not self._arguments.workspace
-                name = conversation.id if has_own_files else "tasks"
-                folders, servers = self._users_folders(conversation.system), self._arguments.mcp
-                loop = await make_task_loop(agent, text, folders, servers, name=name, embedder=embedder)
-                return await loop.run(text)
             case "Program":
                 interpreter = await make_interpreter(
                     agent,

@@ -5,6 +5,7 @@ const PANEL_POLL_MS = 1000;
 const HIDDEN_POLL_MS = 3000;
 const READ_TIMEOUT_MS = 15000;
 const TIME_TO_READ_MS = 700;
+const TIME_TO_SAVE_MS = 60000;
 const LISTED = 30;
 
 // The server's own words, or ours. Any other error means that the connection failed.
@@ -42,19 +43,20 @@ async function call(method, path, body) {
 }
 
 // Runs what the user asked for, and shows why if it fails.
-async function act(action) {
+async function act(action, problem = "#problem") {
   try {
     await action();
-    $("#problem").hidden = true;
+    $(problem).hidden = true;
   } catch (error) {
-    showProblem(error instanceof Refusal ? error.message : "That may not have reached the server. Try again.");
+    showProblem(error instanceof Refusal ? error.message : "That may not have reached the server. Try again.", problem);
   }
   refresh();
+  refreshPanel();
 }
 
-function showProblem(text) {
-  $("#problem").textContent = text;
-  $("#problem").hidden = false;
+function showProblem(text, problem = "#problem") {
+  $(problem).textContent = text;
+  $(problem).hidden = false;
 }
 
 // Only what differs is changed, so that the reader's selection, focus and place in a list all stay.
@@ -208,7 +210,10 @@ async function loadPanel() {
   const asked = path();
   try {
     const html = await (await call("GET", asked)).text();
-    if (asked === path()) draw($("#panel"), html);
+    if (asked !== path()) return;
+    const wasOpen = $("#details")?.dataset.of;
+    draw($("#panel"), html);
+    if ($("#details")?.dataset.of !== wasOpen) $("#tree [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
   } catch (error) {
     if (!(error instanceof Refusal)) return; // A lost connection is shown under the chat.
     $("#panel").textContent = error.message;
@@ -282,6 +287,21 @@ async function remove() {
   location.assign("/");
 }
 
+async function removeStored({ kind, stored }) {
+  const what = { objective: "objective, with its tasks and its answer", memory: "memory", action: "action" }[kind];
+  if (!confirm(`Delete this ${what ?? "agent, and all that it created"}?`)) return;
+  await call("DELETE", `stored/${kind}/${encodeURIComponent(stored)}?id=${id}`);
+}
+
+// A browser that followed the link itself would show a refusal only as a failed download.
+async function download(link) {
+  const response = await fetch(link.href);
+  if (!response.ok) throw new Refusal(await response.text());
+  const href = URL.createObjectURL(await response.blob());
+  Object.assign(document.createElement("a"), { href, download: link.textContent.split("/").pop() }).click();
+  setTimeout(() => URL.revokeObjectURL(href), TIME_TO_SAVE_MS);
+}
+
 function decide(button) {
   const entry = button.closest("[data-number]");
   const decision = { approved: button.dataset.approved === "true", reason: entry.querySelector("input").value };
@@ -296,10 +316,12 @@ function click(button) {
   else if (button.id === "older") act(() => (list.length += LISTED));
   else if (button.matches(".offer")) act(() => call("POST", `conversations/${id}/offers/${button.parentNode.dataset.number}`));
   else if (data.approved) act(() => decide(button));
+  else if (data.stored) act(() => removeStored(data), "#panel-problem");
   else if (data.view) document.body.dataset.view = data.view;
   else if (data.agent) openAgent = openAgent === data.agent ? "" : data.agent;
   else if (data.panel) {
     panel = data.panel;
+    $("#panel-problem").hidden = true;
     for (const tab of document.querySelectorAll("[role=tab]")) tab.ariaSelected = tab === button;
   }
   refreshPanel();
@@ -308,6 +330,10 @@ function click(button) {
 document.addEventListener("click", (event) => {
   const button = event.target.closest("button");
   if (button) click(button);
+  else if (event.target.matches("a.file")) {
+    event.preventDefault();
+    act(() => download(event.target), "#panel-problem");
+  }
 });
 $("#composer").addEventListener("submit", (event) => {
   event.preventDefault();
