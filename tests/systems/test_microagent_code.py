@@ -20,8 +20,8 @@ from support.systems import Words, filled, of_kind, prompts, scripted
 GUESS = "print(sum(' ERROR ' in line for line in open('{}').read().splitlines()))"
 LOOK = "print(open('{}').read()[:60])"
 RIGHT = "print(sum('|sev=E|' in line for line in open('{}').read().splitlines()))"
-KEPT = "print(sum(('|sev=E|' in line for line in open(FILL_IN).read().splitlines())))"
-WRITTEN = "Count with code. For example:\n```python\nprint(text.count(' ERROR '))\n```"
+KEPT = RIGHT.format("monday.log")
+WRITTEN = "Count with code. Reply as:\n```\nCOUNT\n```"
 PASS = filled(criticism="Right.", score=5)
 DONE = filled(action="answer", input="Done.")
 
@@ -68,13 +68,13 @@ def team(tmp_path):
 async def test_a_second_request_starts_from_the_code_that_passed_and_approve_sees_it(team):
     first, client = team(default=reader("monday.log"))
     assert ((await first.run("Errors in monday.log?")).answer, len(client.requests)) == ("150", 8)
-    assert [(agent.prompt, agent.code) for agent in await first.agents()] == [("Count with code.", KEPT)]
+    assert [(agent.prompt, agent.code) for agent in await first.agents()] == [(WRITTEN, KEPT)]
 
     seen = []
     second, client = team(default=reader("tuesday.log"), approve=lambda call: seen.append(call) or True)
     assert ((await second.run("Errors in tuesday.log?")).answer, len(client.requests)) == ("300", 5)
     assert [json.loads(call.arguments) for call in seen] == [{"code": RIGHT.format("tuesday.log")}]
-    assert not re.search("monday.log| ERROR ", "".join(prompts(client)))
+    assert [KEPT in prompt for prompt in prompts(client)] == [False, True, True, False, False]
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_new_process_is_shown_the_code(team, tmp_path):
         assert run_agency("micro", "--db", "a.db", "Again.", cwd=tmp_path).stdout == "Done.\n"
     assert KEPT in server.requests[1].body["messages"][-1]["content"]
     shown = run_agency("micro", "--db", "a.db", "--show", agent.id, cwd=tmp_path).stdout
-    assert shown.endswith(f"\nCount with code.\n\n{KEPT}\n")
+    assert shown.endswith(f"\n{WRITTEN}\n\n{KEPT}\n")
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,15 @@ async def test_only_code_that_ran_and_passed_replaces_the_old(team, moves, kept,
     assert [agent.code for agent in await system.agents()] == [kept]
 
 
-async def test_code_of_a_failed_attempt_is_kept_if_the_passing_answer_rests_on_it(team):
+@pytest.mark.parametrize(
+    ("verdict", "kept"), [(filled(criticism="-", score=5, code=[1]), "len('a')"), (PASS, "")]
+)
+async def test_code_of_a_failed_attempt_is_kept_only_if_the_judge_names_it(team, verdict, kept):
     failed = ["Count.", run("len('a')"), DONE, filled(criticism="Say the number.", score=2)]
-    system, client = team(
-        delegate(), *failed, "Say it.", DONE, filled(criticism="-", score=5, code=[1]), DONE
-    )
+    system, client = team(delegate(), *failed, "Say it.", DONE, verdict, DONE)
     await system.run("Go.")
     assert "(Code 1) An earlier attempt" in prompts(client)[-2]
-    assert [agent.code for agent in await system.agents()] == ["len('a')"]
+    assert [agent.code for agent in await system.agents()] == [kept]
 
 
 async def test_code_that_approve_changed_is_kept_as_it_ran(team):
@@ -144,10 +145,12 @@ async def test_a_starter_keeps_its_tested_sample_and_deleting_it_deletes_its_cod
         assert database.execute("SELECT * FROM microagent_code").fetchall() == []
 
 
-def keep(*snippets, request="", results=""):
-    return reusable_code(
-        snippets, [len(snippets) - 1], request=request, results=results, tool_description="Call:\nfetch(url)"
-    )
+def keep(*snippets):
+    def fetch(url: str) -> str:
+        return url
+
+    description = Sandbox(functions=[fetch]).description
+    return reusable_code(snippets, [len(snippets) - 1], tool_description=description)
 
 
 def test_the_snippets_that_the_last_needs_are_kept_in_order():
@@ -160,20 +163,8 @@ def test_code_that_needs_another_requests_variable_is_not_kept():
         keep("total += 1")
 
 
-@pytest.mark.parametrize(
-    ("code", "kept"),
-    [
-        ("pay = {'Ann Lee': 52000}  # Ann's", "pay = FILL_IN"),
-        ("round(52000 * 1.04, 2)", "round(FILL_IN * FILL_IN, 2)"),
-        ("len('ann@example.com')", "len(FILL_IN)"),
-        ("len(f'Dear Ann, {id:.2f}')", "len(f'{FILL_IN}{id:.2f}')"),
-        ("len('t1|sev=E|card 4111 declined\\nt2|sev=I|card 5500 accepted')", "len(FILL_IN)"),
-        ("max('[ERROR]', 'level', '|sev=E|', ',')", "max('[ERROR]', 'level', '|sev=E|', ',')"),
-    ],
-)
-def test_data_is_blanked_and_a_format_is_not(code, kept):
-    request = "Ann Lee (ann@example.com) earns 52,000, times 1.04. Count ERROR lines by level."
-    assert (
-        keep(code, request=request, results="t1|sev=E|card 4111 declined\nt2|sev=I|card 5500 accepted")
-        == kept
-    )
+async def test_code_is_kept_whole_though_it_has_words_of_the_request(team):
+    code = """import re\nprint(re.findall(r"Error (\\d+)", ""), {"Total": 2024})  # A note."""
+    system, _ = team(delegate("Total the Error codes of 2024."), "Count.", run(code), DONE, PASS, DONE)
+    await system.run("Go.")
+    assert [agent.code for agent in await system.agents()] == [code]

@@ -251,6 +251,15 @@ async def test_a_prime_that_leaves_work_undone_must_delegate_it_and_is_not_done_
     assert (outcome.stop, outcome.answer) == expected
 
 
+@pytest.mark.parametrize("words", ["I cannot open the door.", "I will count the days."])
+@pytest.mark.parametrize("answers_first", [False, True])
+async def test_a_translation_that_passed_is_not_taken_for_the_primes_own_words(words, answers_first):
+    moves = [answer(words)] * answers_first + [delegate("translate"), answer(words)]
+    team, _ = micro(moves, translate_0=[answer(f"{words} 5")] * 2)
+    outcome = await team.run("Translate this.")
+    assert (outcome.stop, outcome.answer) == ("done", words)
+
+
 async def test_a_prime_that_stops_half_way_goes_on():
     half = answer("Next, I will calculate the rest.")
     team, _ = micro([delegate("add"), half, delegate("add"), answer("Ten.")], add_0=[answer("5")] * 2)

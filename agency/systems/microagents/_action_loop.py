@@ -45,7 +45,7 @@ class ActionLoop:
             if move.action == "answer":
                 agent_run.answer = move.input
                 if agent_run.caller is None:
-                    agent_run.shortfall = shortfall(move, has_delegated=agent_run.delegated)
+                    agent_run.shortfall = shortfall(move, agent_run)
                 agent_run.transcript.append(f"Answered: {move.input}")
                 await agent_run.emit("answer", move.input)
                 return
@@ -58,7 +58,6 @@ class ActionLoop:
                 action = f"Ran {move.action}: {move.input}"
                 tool = self.toolkit.tools[move.action]
                 result, code = await self._use(agent_run, tool, unfenced(move.input))
-            agent_run.results.append(result)
             nudge = f"\n{self.prompt('repeat')}" if repeats.add(action.strip(), result) else ""
             agent_run.note(f"{action}\n{result}{nudge}", code)
 
@@ -79,11 +78,7 @@ class ActionLoop:
         agent_run.run.step()
         move = await self._ask(agent_run, actions)
         may_send_back = agent_run.caller is None and "delegate" in actions and not agent_run.was_sent_back
-        if (
-            may_send_back
-            and move.action == "answer"
-            and must_delegate(move, has_delegated=agent_run.delegated)
-        ):
+        if may_send_back and move.action == "answer" and must_delegate(move, agent_run):
             agent_run.was_sent_back = True
             agent_run.run.step()
             return await self._ask(agent_run, ["delegate"])

@@ -24,7 +24,6 @@ class AgentRun:
         inherited: The calls of failed attempts that this agent has been shown.
         withheld: The keys of the inherited calls that this agent chose to repeat, and was asked to rethink.
         transcript: Each action with its result, and at last the answer.
-        results: What each of this agent's actions, and each inherited call, gave.
         snippets: The Python in the transcript that ran without an error, in order.
         proven: The indexes of the snippets that the judge says the answer rests on.
         findings: The actions that are not among `calls`, with their results.
@@ -45,7 +44,6 @@ class AgentRun:
     inherited: list[Call] = field(default_factory=list)
     withheld: set[str] = field(default_factory=set)
     transcript: list[str] = field(default_factory=list)
-    results: list[str] = field(default_factory=list)
     snippets: list[str] = field(default_factory=list)
     proven: list[int] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
@@ -91,7 +89,6 @@ class AgentRun:
         for call in self.calls:
             if call.is_left_over and call not in self.inherited:
                 self.inherited.append(call)
-                self.results.append(call.result or "")
                 code = "" if self.caller is None else call.code
                 self.note(f"An earlier attempt did this, so it stands. {call.report}", code)
 

@@ -249,18 +249,13 @@ class Microagents(System):
         if not passed.proven:
             return
         try:
-            code = reusable_code(
-                passed.snippets,
-                passed.proven,
-                request=f"{passed.run.goal} {passed.request}",
-                results=" ".join(passed.results),
-                tool_description=self._toolkit.code.description,
-            )
+            description = self._toolkit.code.description
+            code = reusable_code(passed.snippets, passed.proven, tool_description=description)
         except NotReusable as reason:
             await passed.emit("code_not_kept", str(reason))
             return
         if code:
-            await store.keep_code(passed.agent, code)
+            await store.keep_code(passed.agent.id, code)
 
     async def _run_candidate(
         self, caller: AgentRun, agent_run: AgentRun, number: int, lock: asyncio.Lock
@@ -332,7 +327,9 @@ class Microagents(System):
             transcript=await agent_run.fit("an agent's work", agent_run.transcript, self._context_chars),
             has_code=count > 0,
         )
-        code = {"code": (up_to(count, one_of(range(1, count + 1))), [count])} if count else {}
+        # A judge that omits the field is taken to mean the last code, unless that may be a failed attempt's.
+        default = [] if agent_run.inherited else [count]
+        code = {"code": (up_to(count, one_of(range(1, count + 1))), default)} if count else {}
         form = output_model(criticism=ShortText, score=one_of(range(1, 6)), **code)
         verdict = await agent_run.ask("judge", prompt, form)
         agent_run.criticism = verdict.criticism

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from agency.systems._forms import one_of
+from agency.systems.microagents._agent_run import AgentRun
 
 _NOTHING = "nothing"
 _RESULT, _QUESTION, _PLAN, _INABILITY, _REFUSAL = "result", "question", "plan", "inability", "refusal"
@@ -23,20 +24,25 @@ _SAYS_PLAN = re.compile(
 )
 
 
-def shortfall(move: Any, *, has_delegated: bool) -> str | None:
+def shortfall(move: Any, prime: AgentRun) -> str | None:
     """Return what the answer is instead of a result: a "plan", an "inability", a "refusal" or a "guess"."""
-    text = move.input.strip().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if move.input_is in (_PLAN, _INABILITY, _REFUSAL):
         return str(move.input_is)
+    # Words that an agent gave and the judge passed, such as a translation, are not about the prime agent.
+    if (found := _sounds_like(move.input)) and found != _sounds_like(prime.run.answer):
+        return found
+    needs_work = not prime.delegated and getattr(move, "needs", _NOTHING) != _NOTHING
+    return "guess" if needs_work and move.input_is == _RESULT else None
+
+
+def must_delegate(move: Any, prime: AgentRun) -> bool:
+    """Whether an agent should get the work. A refusal stands, and so does an inability that agents share."""
+    found = shortfall(move, prime)
+    return found == _PLAN or (found not in (None, _REFUSAL) and not prime.delegated)
+
+
+def _sounds_like(answer: str) -> str | None:
+    text = answer.strip().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if _SAYS_INABILITY.match(text):
         return _INABILITY
-    if _SAYS_PLAN.match(text):
-        return _PLAN
-    is_guess = not has_delegated and move.input_is == _RESULT and getattr(move, "needs", _NOTHING) != _NOTHING
-    return "guess" if is_guess else None
-
-
-def must_delegate(move: Any, *, has_delegated: bool) -> bool:
-    """Whether an agent should get the work. A refusal stands, and so does an inability that agents share."""
-    found = shortfall(move, has_delegated=has_delegated)
-    return found == _PLAN or (found not in (None, _REFUSAL) and not has_delegated)
+    return _PLAN if _SAYS_PLAN.match(text) else None

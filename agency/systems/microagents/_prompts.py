@@ -13,8 +13,8 @@ answer, answer at once.""",
     "move": """\
 {{ prompt }}
 {% if code %}
-This code worked for an earlier request. If it suits this one, start by running it, with any FILL_IN \
-replaced by this request's value.
+This code worked for an earlier request. If its method suits this one, change its names and values to this \
+request's, and run it.
 ```python
 {{ code }}
 ```
@@ -55,7 +55,7 @@ input is the whole question.
 - answer: Stop, and give a result that you already have. The input is passed on as it is, and nothing is run.
 {% if is_prime %}
 Under needs, name the work that is still to do, if any. Last, say what your input is: a result (any finished \
-reply), a question, a plan for work not yet done, an inability to do the work, or a refusal.
+reply), a question, a plan for work that you have yet to do, an inability to do the work, or a refusal.
 {% endif %}
 {% endif %}""",
     "arguments": ARGUMENTS,

@@ -10,7 +10,6 @@ from importlib.resources import files
 from typing import Any
 
 from agency._storage.database import Database
-from agency.systems.microagents._code import without_samples
 
 PRIME = "prime"
 
@@ -55,7 +54,7 @@ class Microagent:
         parent: The id of the agent that created it, or `"prime"`.
         purpose: The skill that it is found by.
         prompt: Its instructions.
-        code: The Python that last passed the judge, with `FILL_IN` in place of that request's data, or "".
+        code: The Python that last passed the judge, as it ran, or "".
         needs_web: Whether it is left out of runs that have no `fetch`.
         evolutions: How often its prompt was rewritten before it passed.
         uses: The number of requests that it has been judged on.
@@ -109,17 +108,10 @@ class MicroagentStore:
 
         await self._database.write(add)
 
-    async def keep_code(self, agent: Microagent, code: str) -> None:
-        """Replace an agent's code, and drop the untested samples in its prompt. A starter's are tested."""
-        prompt = agent.prompt if agent.id in _starters() else without_samples(agent.prompt)
-
-        def keep(connection: sqlite3.Connection) -> None:
-            if connection.execute(
-                "UPDATE microagents SET prompt = ? WHERE id = ?", (prompt, agent.id)
-            ).rowcount:
-                connection.execute("REPLACE INTO microagent_code VALUES (?, ?)", (agent.id, code))
-
-        await self._database.write(keep)
+    async def keep_code(self, id: str, code: str) -> None:
+        """Replace an agent's code, unless the agent has been deleted meanwhile."""
+        query = "REPLACE INTO microagent_code SELECT id, ? FROM microagents WHERE id = ?"
+        await self._database.execute_many(query, [(code, id)])
 
     async def add_starters(self) -> None:
         """Add each starter that this database has never had."""
