@@ -1,7 +1,7 @@
 """Running a reply's tool calls, so that none can ever be started twice."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -301,21 +301,29 @@ class _CallForValue(PendingCalls):
     """A call that a system or a model's code makes, for the tool's value. Its messages are not reported."""
 
     value: Any = None
+    cut_error: Callable[[str], Awaitable[str]] | None = None
 
     async def _result(self, tool: Tool, call: ToolCall) -> Message:
         try:
             self.value = without_attachments(await tool.invoke(call.arguments))
         except ToolError as error:
-            return error_result(call, shorten(str(error), tool.max_chars))
+            text = await self.cut_error(str(error)) if self.cut_error else shorten(str(error), tool.max_chars)
+            return error_result(call, text)
         return Message("tool", shorten(as_text(self.value), tool.max_chars), tool_call_id=call.id)
 
     def _report(self, results: list[Message]) -> None:
         pass
 
 
-async def answer_last_call(turn: Turn, tool: Tool) -> Any:
-    """Run the one call at the end of a turn's history. Return the tool's value, or raise `ToolError`."""
+async def answer_last_call(
+    turn: Turn, tool: Tool, cut_error: Callable[[str], Awaitable[str]] | None = None
+) -> Any:
+    """Run the one call at the end of a turn's history. Return the tool's value, or raise `ToolError`.
+
+    `cut_error` fits the tool's error into `max_chars`. Without it, a long error keeps its two ends.
+    """
     call = _CallForValue(turn, [tool])
+    call.cut_error = cut_error
     await call.answer()
     if (result := turn.state.messages[-1]).is_error:
         raise ToolError(result.text.removeprefix("Error: "))

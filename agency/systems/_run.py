@@ -219,15 +219,23 @@ class Run:
         except OutputError as error:
             raise GaveUp(f"The {role} gave no usable answer. {error}") from error
 
-    async def use(self, who: str, tool: Tool, arguments: str) -> Any:
-        """Call a tool as an agent would, with approval and events. Return its value, or raise `ToolError`."""
+    async def use(self, who: str, tool: Tool, arguments: str, *, about: str = "") -> Any:
+        """Call a tool as an agent would, with approval and events. Return its value, or raise `ToolError`.
+
+        An error that is longer than the tool's `max_chars` is cut as by `fit`.
+        """
+
+        async def cut_error(text: str) -> str:
+            words = f"{about} error failed"  # A log of tests marks what matters with these words.
+            return "".join(await self.fit(f"an error of {tool.name}", [text], tool.max_chars, about=words))
+
         refuse_needing_approval([tool], "This system")
         call = ToolCall(f"call_{next(self._call_numbers)}", tool.name, arguments)
         config = replace(self._agent.config, name=who, branch=self._branch, on_event=self._relay, memory=None)
         reply = with_versions(with_holds(Message("assistant", tool_calls=[call]), 0), self._files_seen)
         with Turn(config, AgentState([reply])) as turn:
             try:
-                return await answer_last_call(turn, tool)
+                return await answer_last_call(turn, tool, cut_error)
             finally:
                 self._files_seen |= Seen(turn.state.messages[1:]).versions()
 

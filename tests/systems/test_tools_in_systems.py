@@ -5,12 +5,13 @@ import re
 
 import pytest
 
+from agency import Tool, ToolError
 from agency.systems import Microagents, Society, TaskLoop
 from agency.tools import ToolSearch
 
 from support.deferred import TOOLS, call, deferred, offered, search
 from support.helpers import calling, texts
-from support.systems import Words, action, chain, filled, interpreting, scripted, using
+from support.systems import Words, action, chain, filled, interpreting, of_kind, scripted, using
 
 LOG = "".join(f"line {number}\n" for number in range(3000))
 READ_LOG = deferred("read_log", "Give the whole log.", run=lambda **_: LOG, instructions="Logs are in UTC.")
@@ -45,6 +46,28 @@ async def test_a_system_that_cannot_search_is_told_of_every_tool_and_of_no_other
         text in all_text(client) for text in (READ_LOG.description, READ_LOG.instructions, "line 2999")
     )
     assert not re.search("search_tools|read_result", all_text(client))
+
+
+@pytest.mark.parametrize("command", ["society", "microagents", "program"])
+async def test_a_long_error_keeps_the_failure_in_its_middle(command):
+    def check():
+        raise ToolError(f"{LOG}FAILED test_slug: 'A-b' is not 'a-b'\n{LOG}")
+
+    tools = [Tool.from_function(check, max_chars=2000)]
+    if command == "program":
+        main = chain(action("check"), action("Speak", prompt="Sum it up."))
+        system, client = interpreting(main, "Done.", agent={"tools": tools})
+    elif command == "society":
+        steps = using(command, "check", {}, None)[1][:4]
+        agent, client = scripted(*steps, filled(steps=[]), "Done.", tools=tools)
+        system = Society(agent)
+    else:
+        agent, client = scripted(*using(command, "check", {}, None)[1], tools=tools)
+        system = Microagents(agent, embedder=Words())
+    outcome = await system.run("Mend it.")
+    assert "'A-b' is not 'a-b'" in all_text(client)
+    assert any("an error of check" in text for text in of_kind(outcome, "shortened"))
+    assert len(of_kind(outcome, "tool_end")[0]) < 2100
 
 
 async def test_a_program_uses_a_deferred_tool_by_its_instructions():

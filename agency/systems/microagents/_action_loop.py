@@ -133,7 +133,7 @@ class ActionLoop:
             return self.prompt("withheld", result=earlier), ""
         result, code, outcome = None, "", "It was interrupted, and may have taken effect."
         try:
-            value = await agent_run.run.use(agent_run.name, tool, arguments)
+            value = await agent_run.run.use(agent_run.name, tool, arguments, about=agent_run.request)
             whole = [as_text(value)]
             result = "".join(await agent_run.fit(f"a result of {tool.name}", whole, tool.max_chars))
             outcome = f"Result: {result}"
