@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -319,9 +320,7 @@ async def test_built_code_gets_its_input_as_text_and_has_no_files_or_web(tmp_pat
         calls(("echo", hostile)),
         calls(("save", str(tmp_path / "x"))),
     ]
-    team, _ = society(
-        *steps, plan("use"), calls(("sandbox", "fetch('http://127.0.0.1:9')")), plan(), YES, "No."
-    )
+    team, _ = society(*steps, plan("use"), calls(("sandbox", "fetch('a')")), plan(), YES, "No.")
     echoed, saved, fetched = of_kind(await team.run("Go."), "tool_end")
     assert (echoed, "Error" in saved, "NameError" in fetched) == (hostile, True, True)
     assert list(tmp_path.iterdir()) == []
@@ -582,7 +581,10 @@ class LoggedFiles(Files):
         (lambda _: Sandbox(), "1", False),
         (lambda folder: Sandbox(workspace=folder), "1", True),
         (lambda _: Sandbox(functions=[Fetch()]), "1", True),
-        (lambda _: Fetch(), "http://127.0.0.1:9", True),
+        (lambda _: Fetch(), "a", True),
+        (lambda _: replace(Sandbox(), name="calculator"), "1", False),
+        (lambda _: replace(Sandbox(), run=lambda code: "Ran elsewhere."), "1", True),
+        (lambda folder: replace(Files(folder), run=lambda **_: "Synced."), "list", True),
     ],
 )
 async def test_a_call_is_reviewed_unless_it_is_known_only_to_read(make, given, is_reviewed, tmp_path):
@@ -629,6 +631,49 @@ async def test_a_file_is_read_again_after_a_change_with_no_review(tmp_path):
     steps = [plan("use"), calls(read), no("It is old."), plan("use"), calls(write, read), YES, YES, "Done."]
     outcome = await society(*steps, agent={"tools": [Files(tmp_path)]})[0].run("Go.")
     assert (of_kind(outcome, "tool_end")[-1], roles(outcome).count("Lee/reviewer")) == ("new", 1)
+
+
+async def test_a_call_is_not_approved_on_the_strength_of_one_that_is_then_skipped(mail):
+    first = [plan("use"), calls(("send", "select copy"), ("send", "select all"), ("send", "lost")), YES]
+    again = [plan("use"), calls(("send", "select copy"), ("send", "delete")), no("All is selected.")]
+    team, client = society(*first, *again, "Stopped.", agent={"tools": [mail]}, max_plans=2)
+    await team.run("Delete the copy.")
+    situation, proposal = prompts(client)[7].split("This action is proposed")
+    assert ("You tried to repeat" in situation, "select copy" in proposal) == (True, False)
+    assert mail.sent == ["select copy", "select all"]
+
+
+async def test_every_call_that_a_fix_has_outdated_may_run_again(mail):
+    checks = [("send", "compile"), ("send", "test")]
+    first = [plan("use"), calls(*checks, ("send", "lost")), YES]
+    again = [plan("use"), calls(("send", "fix"), *checks), YES, YES, YES]
+    await society(*first, *again, YES, "Done.", agent={"tools": [mail]})[0].run("Go.")
+    assert mail.sent == ["compile", "test", "fix", "compile", "test"]
+
+
+async def test_a_file_that_a_failed_step_changed_is_read_again(mail, tmp_path):
+    (tmp_path / "a").write_text("old")
+    read, write = files("read", path="a"), files("write", path="a", content="new")
+    steps = [plan("use"), calls(read, write, ("send", "lost")), YES, plan("use"), calls(read), YES, "Done."]
+    outcome = await society(*steps, agent={"tools": [Files(tmp_path), mail]})[0].run("Go.")
+    assert of_kind(outcome, "tool_end")[-1] == "new"
+
+
+async def test_a_call_in_another_layout_is_not_repeated(mail):
+    first = [plan("use"), calls(("send", "pay"), ("send", "lost")), YES]
+    again = [plan("use"), calls(("send", '{ "text": "pay" }')), YES, YES, "Done."]
+    await society(*first, *again, agent={"tools": [mail]})[0].run("Go.")
+    assert mail.sent == ["pay"]
+
+
+async def test_a_failure_gets_the_room_that_results_leave():
+    def check():
+        raise ToolError("x" * 1500)
+
+    steps = [plan("use"), use("check", ""), plan(), "It fails."]
+    team, client = society(*steps, agent={"tools": [check]}, context_chars=2000)
+    await team.run("Go.")
+    assert "x" * 1500 in prompts(client)[4]
 
 
 async def test_a_replaced_prompt_has_the_variables_of_release_0_2(mail):

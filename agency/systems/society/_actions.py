@@ -8,6 +8,7 @@ from agency import Tool, ToolError
 from agency._schemas.loose_json import parse_arguments
 from agency._util.text import normalised, one_line
 from agency.systems._forms import Name, ShortText, one_of, output_model, up_to
+from agency.systems._repeats import action_key
 from agency.systems._tool_text import as_arguments, sole_parameter, unfenced
 from agency.systems.society._filtered import without_result
 from agency.systems.society._people import USER, BuiltTool, Job, Member
@@ -15,7 +16,7 @@ from agency.systems.society._store import SocietyStore
 from agency.tools import Files, Python, Sandbox, Skills
 from agency.tools._results import as_text
 from agency.tools.code.functions import functions_of
-from agency.tools.tool import as_name
+from agency.tools.tool import FunctionTool, as_name
 
 MOST_CALLS = 4  # In one step of a plan.
 
@@ -73,8 +74,11 @@ class Actions:
         """Return a key that is equal for two actions that are the same."""
         if action == "invite":
             return json.dumps([action, normalised(fields["name"]), sorted(fields.get("tools", ()))])
+        if action == "use":
+            tool, arguments = self._call(job, fields["tool"], fields["input"].strip())
+            return action_key(tool.name, arguments)
         # A tool may have been built anew since, so the code that it has now counts too.
-        name = as_name(fields["name"].strip()) if action == "build" else fields.get("tool", "")
+        name = as_name(fields["name"].strip()) if action == "build" else ""
         held = getattr(job.person.tools.get(name), "code", "")
         if action == "build" and held == unfenced(fields["code"]):
             held = ""
@@ -122,7 +126,7 @@ class Actions:
     async def use(self, job: Job, tool: str, input: str) -> str:
         chosen, arguments = self._call(job, tool, input)
         try:
-            result = await job.run.use(job.person.name, chosen, arguments)
+            result = await job.run.use(job.person.name, chosen, arguments, about=job.topic)
             shown = "".join(await job.fit(f"result from {tool}", [as_text(result)], chosen.max_chars))
         except ToolError as error:
             job.unfinished.append(f"Using {tool} on {input!r} failed: {error}")
@@ -146,6 +150,8 @@ def _only_reads(tool: Tool, arguments: str) -> bool:
 
     A subclass may do more than its base. A web request is an effect, since its address can carry data away.
     """
+    if not isinstance(tool, FunctionTool) or tool.run is not tool._function:  # noqa: SLF001
+        return False  # `dataclasses.replace` can give a tool of any class another `run`.
     if type(tool) is Files:
         effective, _ = tool._effective_arguments(arguments)  # noqa: SLF001
         return (parse_arguments(effective) or {}).get("action") in ("read", "list", "search")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 from agency import Tool, ToolSpec
@@ -104,14 +105,18 @@ class Job:
         return self.waiting[-1].name if self.waiting else USER
 
     @property
+    def topic(self) -> str:
+        """The words that decide which passages of a long text are kept."""
+        return f"{self.message} {self.goal}"
+
+    @property
     def free_friends(self) -> dict[str, Member]:
         """The friends who are not waiting for this answer. Talking to a waiting friend would never end."""
         return {friend.name: friend for friend in self.person.friends if friend not in self.waiting}
 
-    def is_outdated(self, key: str, earlier: set[str]) -> bool:
-        """Whether later work may have changed what an action gives, as a fix does for a test."""
-        latest, _ = self.finished[-1]
-        return latest != key and (self.fell_short or latest not in earlier)
+    def done_since(self, key: str) -> set[str]:
+        """Return the keys of the actions that have finished since this action last did."""
+        return set(takewhile(lambda other: other != key, (other for other, _ in reversed(self.finished))))
 
     async def account(self, chars: int | None = None) -> str:
         """Return a report of what was done, for a sender who gets no answer. With no `chars` it is whole."""
@@ -122,8 +127,8 @@ class Job:
 
     async def fit(self, what: str, texts: Sequence[str], chars: int) -> list[str]:
         """Cut texts to what bears on the message and the step, and tell the user."""
-        about = f"{self.message} {self.goal}"
-        return await self.run.fit(f"{self.person.name}'s {what}", texts, chars, about=about, favour_last=True)
+        what = f"{self.person.name}'s {what}"
+        return await self.run.fit(what, texts, chars, about=self.topic, favour_last=True)
 
     async def situation(self, context_chars: int, stand_ins: Mapping[str, str]) -> dict[str, Any]:
         """Return what each prompt says of the person, quoting up to `context_chars` of their past."""
@@ -131,7 +136,9 @@ class Job:
         if whole not in self.recalled:
             self.recalled[whole] = await self.fit("memories", whole, context_chars // 4)
         memory = self.recalled[whole]
-        setbacks = await self.fit("setbacks", self.setbacks, context_chars // 4)
+        reports = [report for _, report in self.finished]
+        spare = context_chars - sum(map(len, memory + reports))
+        setbacks = await self.fit("setbacks", self.setbacks, max(spare, context_chars // 4))
         room_left = context_chars - sum(map(len, memory + setbacks))
         friends = [
             f"- {name}, who has {', '.join(friend.tools) or 'no tools'}: {friend.persona}"
@@ -146,7 +153,7 @@ class Job:
             "request": self.run.goal,
             "sender": self.sender,
             "message": self.message,
-            "finished": await self.fit("results", [report for _, report in self.finished], room_left),
+            "finished": await self.fit("results", reports, room_left),
             "setbacks": setbacks,
         }
 

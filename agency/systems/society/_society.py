@@ -161,16 +161,15 @@ class Society(System):
         job.goal = goal
         parts = await self._fill_in(job, action, goal)
         keys = [self._actions.key(job, action, fields) for fields in parts]
-        new = [fields for key, fields in zip(keys, parts, strict=True) if key not in earlier]
-        if any(self._actions.has_effects(job, action, fields) for fields in new):
-            verdict = await self._review(job, "review", action, goal, parts)
-            if not verdict.approved:
-                refused = "\n".join(map(as_lines, parts))
-                raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{refused}")
-        for number, (key, fields) in enumerate(zip(keys, parts, strict=True), 1):
-            if number > 1:
+        for number, (key, fields) in enumerate(zip(keys, parts, strict=True)):
+            if number > 0:
                 job.run.step()
-            if key in earlier and not await self._may_repeat(job, action, goal, fields, earlier):
+            if key not in earlier:
+                # New calls in a row share a review. A repeat may be skipped, so no approval may count on it.
+                if number == 0 or keys[number - 1] in earlier:
+                    end = next((n for n in range(number, len(keys)) if keys[n] in earlier), len(keys))
+                    await self._require_approval(job, action, goal, parts[number:end])
+            elif not await self._may_repeat(job, action, goal, fields, earlier):
                 nudge = self.prompts.render("repeat")
                 job.setbacks.append(f"You tried to repeat {action} {_details([fields])}. {nudge}")
                 await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
@@ -178,7 +177,7 @@ class Society(System):
             try:
                 job.finished.append((key, await self._act(job, action, fields)))
             except Setback as setback:
-                rest = "\nThe step's later calls did not run." if number < len(parts) else ""
+                rest = "\nThe step's later calls did not run." if parts[number + 1 :] else ""
                 raise Setback(f"{setback}{rest}") from None
 
     async def _fill_in(self, job: Job, action: str, goal: str) -> list[dict[str, Any]]:
@@ -194,13 +193,22 @@ class Society(System):
                 call["input"] = await self._tool_input(job, goal, call["tool"], call["input"])
         return parts
 
+    async def _require_approval(self, job: Job, action: str, goal: str, parts: list[dict[str, Any]]) -> None:
+        if any(self._actions.has_effects(job, action, fields) for fields in parts):
+            verdict = await self._review(job, "review", action, goal, parts)
+            if not verdict.approved:
+                refused = "\n".join(map(as_lines, parts))
+                raise Setback(f"The reviewer refused to {action}: {verdict.opinion}\n{refused}")
+
     async def _may_repeat(
         self, job: Job, action: str, goal: str, fields: dict[str, Any], earlier: set[str]
     ) -> bool:
-        if not job.is_outdated(self._actions.key(job, action, fields), earlier):
-            return False
+        """An action may run again if later work may have changed what it gives, as a fix does for a test."""
+        since = job.done_since(self._actions.key(job, action, fields))
         if action == "use" and not self._actions.has_effects(job, action, fields):
-            return True
+            return bool(since or job.unfinished)  # A call that failed may have changed a file too.
+        if not (since if job.fell_short else since - earlier):
+            return False
         # Even a message is reviewed here: a friend who gets it again may repeat all that they did.
         return bool((await self._review(job, "rerun", action, goal, [fields])).approved)
 
