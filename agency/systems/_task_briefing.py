@@ -7,12 +7,12 @@ from agency import Message
 from agency.systems._run import Run
 from agency.systems._task_queue import Task, TaskQueue
 from agency.systems._task_quoting import Quote, quote, size
-from agency.systems._task_readings import checked, readings_in
+from agency.systems._task_readings import Checked, checked, readings_in
 from agency.tools.files.seen import with_versions
 from agency.vectors import Record, SQLiteStore
 
 _RESULTS = "the tasks' results"
-_READINGS = "what tools returned"
+_LEAST_CHARS_A_READING = 400  # A few passages of some readings are of more use than scraps of all.
 _RESULTS_RECALLED = 5  # If there is no room for all.
 
 
@@ -31,7 +31,7 @@ class Briefing:
         reports = await self._ranked(task)
         known = await checked(await self.queue.readings(), self.tools)
         share = max(self.room // 2, self.room - size(reports))
-        readings = await quote(self.run, _READINGS, [each.quoted() for each in known], share, task.text)
+        readings = await self._quote_readings(known, share, task.text)
         room = self.room - sum(map(len, readings))
         results = await quote(self.run, _RESULTS, reports, room, task.text, most=_RESULTS_RECALLED)
         text = self.run.prompts.render(
@@ -63,9 +63,9 @@ class Briefing:
         shown_waiting = await run.fit("the waiting tasks", [f"- {text}" for text in waiting], self.room // 4)
         room = self.room - sum(map(len, shown_waiting))
         reports = [(f"{id}. {text}", outcome) for id, (text, outcome) in tried.items() if id != task.id]
-        known = [each.quoted() for each in await checked(await self.queue.readings(), self.tools)]
+        known = await checked(await self.queue.readings(), self.tools)
         share = max(room // 3, room - len(result) - size(reports))
-        readings = await quote(run, _READINGS, known, share, f"{task.text} {run.goal} {result}")
+        readings = await self._quote_readings(known, share, f"{task.text} {run.goal} {result}")
         room -= sum(map(len, readings))
         share = max(room // 2, room - size(reports))
         shown_result = "".join(await run.fit(_RESULTS, [result], share, about=task.text))
@@ -80,6 +80,12 @@ class Briefing:
             waiting=shown_waiting,
             most=most_new,
             steps_left=run.steps_left,
+        )
+
+    async def _quote_readings(self, known: Sequence[Checked], limit: int, about: str) -> list[str]:
+        quotes = [each.quoted() for each in known]
+        return await quote(
+            self.run, "what tools returned", quotes, limit, about, least=_LEAST_CHARS_A_READING
         )
 
     async def _ranked(self, task: Task) -> list[Quote]:

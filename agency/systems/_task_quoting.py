@@ -6,8 +6,6 @@ from agency.systems._run import Run
 
 Quote = tuple[str, str]  # A heading and a text.
 
-_LEAST_CHARS_EACH = 120
-
 
 def size(quotes: Sequence[Quote]) -> int:
     return sum(len(heading) + len(text) for heading, text in quotes)
@@ -21,20 +19,21 @@ async def quote(
     about: str = "",
     *,
     most: int | None = None,
+    least: int = 120,
     joint: str = "\n",
 ) -> list[str]:
     """Return quotes of about `limit` characters in all. The longest texts are cut first, and no heading is.
 
-    If they do not fit whole, the first ones go, until at most `most` are left and each has some room.
+    If they do not fit whole, the first ones go, until at most `most` are left and each can have `least`.
     """
     kept, shown = list(quotes), []
     if size(kept) > limit:
         kept = kept[-(most or len(kept)) :]
-        while len(kept) > 1 and size([(heading, text[:_LEAST_CHARS_EACH]) for heading, text in kept]) > limit:
+        while len(kept) > 1 and size([(heading, text[:least]) for heading, text in kept]) > limit:
             del kept[0]
-        if left_out := [heading for heading, _ in quotes[: -len(kept)]]:
-            await run.fit(what, left_out, 0)  # This tells the user, once in a run.
-            shown = [f"[There is no room for {len(left_out)} more.]"]
+        if left_out := len(quotes) - len(kept):
+            await run.report_cut(what)
+            shown = [f"[There is no room for {left_out} more.]"]
     room = limit - sum(len(heading) for heading, _ in kept)
     texts = {}
     for done, index in enumerate(sorted(range(len(kept)), key=lambda index: len(kept[index][1]))):
