@@ -205,7 +205,8 @@ def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_p
 def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
     server.add("x" * 9000, filled(lacking="", met=True, tasks=[], deliverable=[1]))
     ran = agency(server, "tasks", "Go.", "--context-chars", "1000", cwd=tmp_path)
-    assert (len(ran.stdout), 800 < str(server.requests[1].body).count("x") < 1000) == (9001, True)
+    # The cut keeps whole passages, each of up to a quarter of the room.
+    assert (len(ran.stdout), 700 < str(server.requests[1].body).count("x") < 1000) == (9001, True)
     assert (
         "--context-chars must be"
         in agency(server, "micro", "Go.", "--context-chars", "0", cwd=tmp_path).stderr

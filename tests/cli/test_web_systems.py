@@ -12,6 +12,7 @@ from agency.cli._web import histories, systems
 from agency.cli._web.attachments import Upload
 from agency.cli._web.conversations import open_chats
 from agency.cli._web.panels import panel
+from agency.systems.tasks import _FIRST_TASK
 from agency.testing import Fault
 
 from support.helpers import PATIENCE, until
@@ -85,12 +86,12 @@ async def test_an_objective_and_its_file_resume_when_both_are_sent_again(start, 
 
 
 async def test_the_tasks_are_true_just_after_a_review_and_after_a_cancel_there(start, server):
-    server.add("Bread.", filled(lacking="More", met=False, tasks=["Drink", "Fruit"]), Fault.stall())
-    true = "Id Status Task 1 done Work out what the objective needs, and do the first part of it. "
-    true += "2 waiting Drink 3 waiting Fruit"
+    server.add("Bread.", filled(lacking="More", met=False, tasks=["Drink", "Fruit"]))
+    server.add("Juice.", filled(lacking="More", met=False, tasks=["Cake"]), Fault.stall())  # The prioritiser.
+    true = f"Id Status Task 1 done {_FIRST_TASK} 2 done Drink 3 waiting Fruit 4 waiting Cake"
     async with start() as chats:
         await send(chats, "Plan a picnic.", "Task loop")
-        await until(lambda: len(server.requests) == 3)
+        await until(lambda: len(server.requests) == 5)
         assert await shown(chats, "Tasks") == true
         await chats.runs[A].stop("cancelled")
         assert await shown(chats, "Tasks") == true
