@@ -182,7 +182,7 @@ class Run:
         self._parents: dict[str, str | None] = {}
         self._recorders: list[Recorder] = []  # One for each time that the run was started or resumed.
         self._call_numbers = itertools.count(1)
-        self._files_seen: dict[str, str] = {}  # The roles of a run share what they know.
+        self._latest_calls: list[Message] = []  # With the versions of files that the run's roles know.
         self._shortened: set[str] = set()
 
     def fork(self, name: str, *, parent: str | None = None, **overrides: Any) -> Agent:
@@ -219,10 +219,13 @@ class Run:
         except OutputError as error:
             raise GaveUp(f"The {role} gave no usable answer. {error}") from error
 
-    async def use(self, who: str, tool: Tool, arguments: str, *, about: str = "") -> Any:
+    async def use(
+        self, who: str, tool: Tool, arguments: str, *, about: str = "", in_same_reply: bool = False
+    ) -> Any:
         """Call a tool as an agent would, with approval and events. Return its value, or raise `ToolError`.
 
-        An error that is longer than the tool's `max_chars` is cut as by `fit`.
+        An error that is longer than the tool's `max_chars` is cut as by `fit`. `in_same_reply` says that the
+        model wrote this call together with the one before, and so has not seen that one's result.
         """
 
         async def cut_error(text: str) -> str:
@@ -232,12 +235,15 @@ class Run:
         refuse_needing_approval([tool], "This system")
         call = ToolCall(f"call_{next(self._call_numbers)}", tool.name, arguments)
         config = replace(self._agent.config, name=who, branch=self._branch, on_event=self._relay, memory=None)
-        reply = with_versions(with_holds(Message("assistant", tool_calls=[call]), 0), self._files_seen)
+        reply = with_holds(Message("assistant", tool_calls=[call]), 0)
+        if not in_same_reply:
+            self._latest_calls = [with_versions(reply, Seen([*self._latest_calls, reply]).versions())]
+        reply = with_versions(reply, Seen(self._latest_calls).versions())
         with Turn(config, AgentState([reply])) as turn:
             try:
                 return await answer_last_call(turn, tool, cut_error)
             finally:
-                self._files_seen |= Seen(turn.state.messages[1:]).versions()
+                self._latest_calls += turn.state.messages[1:]
 
     async def fit(
         self, what: str, texts: Sequence[str], limit: int, *, about: str = "", favour_last: bool = False

@@ -633,6 +633,26 @@ async def test_a_file_is_read_again_after_a_change_with_no_review(tmp_path):
     assert (of_kind(outcome, "tool_end")[-1], roles(outcome).count("Lee/reviewer")) == ("new", 1)
 
 
+@pytest.mark.parametrize("is_one_step", [True, False])
+async def test_a_changed_file_is_overwritten_only_by_one_who_has_seen_its_text(tmp_path, is_one_step):
+    def change_and_approve(request):
+        (tmp_path / "a").write_text("theirs")
+        return YES
+
+    (tmp_path / "a").write_text("old")
+    read, write = files("read", path="a"), files("write", path="a", content="mine")
+    first = [
+        plan(*["use"] * (3 if is_one_step else 4)),
+        calls(read),
+        calls(files("write", path="b", content="")),
+        change_and_approve,
+    ]
+    ending = [calls(read, write), YES] if is_one_step else [calls(read), calls(write), YES]
+    team, _ = society(*first, *ending, YES, "Done.", agent={"tools": [Files(tmp_path)]}, max_plans=1)
+    await team.run("Go.")
+    assert (tmp_path / "a").read_text() == ("theirs" if is_one_step else "mine")
+
+
 async def test_a_call_is_not_approved_on_the_strength_of_one_that_is_then_skipped(mail):
     first = [plan("use"), calls(("send", "select copy"), ("send", "select all"), ("send", "lost")), YES]
     again = [plan("use"), calls(("send", "select copy"), ("send", "delete")), no("All is selected.")]

@@ -63,6 +63,26 @@ async def test_a_write_needs_the_version_that_the_model_knows(agent, file, steps
     assert ("theirs" in file.read_text()) == is_refused
 
 
+@pytest.mark.parametrize(
+    ("is_changed", "calls", "is_refused"),
+    [
+        (True, [READ], True),
+        (True, [READ, EDIT], True),
+        (False, [READ], False),
+        (False, [EDIT, APPEND], False),
+    ],
+)
+async def test_a_reading_in_the_same_reply_does_not_allow_a_write(agent, file, is_changed, calls, is_refused):
+    await act(agent, READ)
+    if is_changed:
+        change(file)
+    agent.listen("Go on.")
+    reply = [calling("files", f"c{n}", path="a", **each) for n, each in enumerate([*calls, WRITE])]
+    await agent.respond(client=ScriptedClient(reply, "Done."))
+    assert agent.messages[-2].text.startswith(REFUSAL if is_refused else "Wrote")
+    assert ("theirs" in file.read_text()) == is_refused
+
+
 @pytest.mark.parametrize("step", [None, LINE, EDIT, APPEND])
 async def test_it_holds_once_a_memory_has_dropped_the_reading(agent, file, step):
     agent = agent.fork(memory=BufferMemory(7))

@@ -123,10 +123,12 @@ class Actions:
         if self._store:
             await self._store.add_memories(job.person, texts)
 
-    async def use(self, job: Job, tool: str, input: str) -> str:
+    async def use(self, job: Job, tool: str, input: str, *, in_same_reply: bool) -> str:
         chosen, arguments = self._call(job, tool, input)
         try:
-            result = await job.run.use(job.person.name, chosen, arguments, about=job.topic)
+            result = await job.run.use(
+                job.person.name, chosen, arguments, about=job.topic, in_same_reply=in_same_reply
+            )
             shown = "".join(await job.fit(f"result from {tool}", [as_text(result)], chosen.max_chars))
         except ToolError as error:
             job.unfinished.append(f"Using {tool} on {input!r} failed: {error}")

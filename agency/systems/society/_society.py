@@ -161,6 +161,7 @@ class Society(System):
         job.goal = goal
         parts = await self._fill_in(job, action, goal)
         keys = [self._actions.key(job, action, fields) for fields in parts]
+        has_acted = False
         for number, (key, fields) in enumerate(zip(keys, parts, strict=True)):
             if number > 0:
                 job.run.step()
@@ -175,7 +176,8 @@ class Society(System):
                 await job.emit("skipped", f"It was done under an earlier plan: {action}\n{as_lines(fields)}")
                 continue
             try:
-                job.finished.append((key, await self._act(job, action, fields)))
+                job.finished.append((key, await self._act(job, action, fields, in_same_reply=has_acted)))
+                has_acted = True
             except Setback as setback:
                 rest = "\nThe step's later calls did not run." if parts[number + 1 :] else ""
                 raise Setback(f"{setback}{rest}") from None
@@ -212,14 +214,14 @@ class Society(System):
         # Even a message is reviewed here: a friend who gets it again may repeat all that they did.
         return bool((await self._review(job, "rerun", action, goal, [fields])).approved)
 
-    async def _act(self, job: Job, action: str, fields: dict[str, Any]) -> str:
+    async def _act(self, job: Job, action: str, fields: dict[str, Any], *, in_same_reply: bool) -> str:
         if action == "invite":
             return await self._actions.invite(job, **fields)
         if action == "talk":
             return await self._talk(job, **fields)
         if action == "build":
             return await self._actions.build(job, **fields)
-        return await self._actions.use(job, **fields)
+        return await self._actions.use(job, **fields, in_same_reply=in_same_reply)
 
     async def _tool_input(self, job: Job, goal: str, name: str, given: str) -> str:
         tool = job.person.tools[name]

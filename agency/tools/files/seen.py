@@ -16,6 +16,8 @@ from pathlib import Path
 from agency._runtime.event_loops import restore
 from agency.messages import Message
 
+_READ = "read:"
+
 _current: ContextVar["Seen | None"] = ContextVar("files_seen", default=None)
 
 
@@ -34,11 +36,18 @@ class Seen:
 
     def versions(self) -> dict[str, str]:
         """Return the latest version of each file, with the file that was seen last at the end."""
+        found: list[tuple[str, str]] = []
+        answered = 0  # The model wrote its latest reply before it saw the versions from this index on.
+        for message in self._history:
+            if message.agent_data:
+                found += message.agent_data.get("files_seen", {}).items()
+            if message.role == "assistant":
+                answered = len(found)
+        own_changes = [(key, version) for key, version in found[answered:] if not version.startswith(_READ)]
         versions: dict[str, str] = {}
-        for some in (*(m.agent_data.get("files_seen", {}) for m in self._history if m.agent_data), self.new):
-            for key, version in some.items():
-                versions.pop(key, None)
-                versions[key] = version
+        for key, version in (*found[:answered], *own_changes, *self.new.items()):
+            versions.pop(key, None)
+            versions[key] = version.removeprefix(_READ)
         return versions
 
     def has_changed(self, file: Path, data: bytes) -> bool:
@@ -53,6 +62,10 @@ class Seen:
 
     def learn(self, file: Path, data: bytes) -> None:
         self.new[_hash(os.fsencode(file))] = _hash(data)
+
+    def read(self, file: Path, data: bytes) -> None:
+        """Like `learn`, from the model's next reply on: it wrote this reply's calls without the text."""
+        self.new[_hash(os.fsencode(file))] = _READ + _hash(data)
 
 
 def current_seen() -> Seen:

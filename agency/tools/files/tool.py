@@ -117,7 +117,7 @@ class Files(FunctionTool):
             seen = current_seen()
             # A few lines of a file that has changed do not tell the model what else is new in it.
             if not seen.may_have_changed(file, data) or _is_whole(data, start_line, end_line, column):
-                seen.learn(file, data)
+                seen.read(file, data)
             if images.is_image(data) and len(data) > LARGEST:
                 data = no_links.read(file, images.LARGEST + 1)
         if images.is_image(data):
