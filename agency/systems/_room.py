@@ -71,6 +71,11 @@ def keep_relevant(
     return [text.strip("\n") for text in shown if text]
 
 
+def notes_of_cuts(text: str) -> set[str]:
+    """Return the notes that stand at a text's cuts."""
+    return {found[0] for found in _EARLIER_NOTE.finditer(text)}
+
+
 def _note(passages: Sequence[_Passage]) -> str:
     """Return what stands for these passages. Its count takes in those of any earlier cuts among them."""
     text = "".join(passage.text for passage in passages)

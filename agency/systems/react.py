@@ -20,6 +20,8 @@ from agency import (
     ToolSpec,
 )
 from agency._calls.found_tools import FOUND, names_found, runners_up_lines, runners_up_of
+from agency._runtime.threads import in_thread_if_possible
+from agency._runtime.workflows import in_workflow
 from agency._turn.offered import offered_tools
 from agency._turn.question import WHOLE_HISTORY
 from agency._turn.teams.progress import decisions_for_turn, is_broken
@@ -169,7 +171,8 @@ class ReAct(System):
         """Ask for an answer at the step limit. A fork is asked, so that only the answer joins the history."""
         steps.is_last = True
         fork = agent.fork(on_event=None, conversation=agent.config.conversation)
-        results = keep_relevant(_results_for_last_question(agent.messages), _QUOTED_CHARS, steps.run.goal)
+        found = _results_for_last_question(agent.messages)
+        results = await in_thread_if_possible(lambda: keep_relevant(found, _QUOTED_CHARS, steps.run.goal))
         text = self.prompts.render("last", question=steps.run.goal, results=results)
         fork.append(Message("user", text, origin="observation"))
         reply = await fork.respond(tool_choice="none", max_steps=1)
@@ -302,7 +305,8 @@ def _results_for_last_question(messages: Sequence[Message]) -> list[str]:
         if message.role == "user" and message.origin is None:
             results = []
         elif message.role == "tool" and not message.is_error and message.origin != FOUND:
-            results.append(whole_of(message) or message.text)
+            # A workflow has no threads, and Temporal fails one that ranks megabytes without a pause.
+            results.append(message.text if in_workflow() else whole_of(message) or message.text)
     return list(dict.fromkeys(results))
 
 

@@ -19,6 +19,7 @@ _SHORTEST_PARTIAL = 3
 _SATURATION = 1.2  # BM25's k1.
 _LENGTH_EFFECT = 0.75  # BM25's b.
 _MOST_QUERY_TERMS = 40
+_MOST_OBJECTIVE_TERMS = 400  # A long objective often asks its question last.
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
@@ -50,19 +51,25 @@ _documents = IdentityCache[_Document]()
 def word_scores(query: str, tools: Sequence[ToolSpec]) -> list[float]:
     """Return a score for each tool, from 0 for one that shares no word with the query to 1 for the best."""
     documents = [_documents.get(tool) or _documents.set(tool, _document(tool)) for tool in tools]
-    return _scores(query, documents)
+    return _scores(query, documents, _MOST_QUERY_TERMS)
 
 
 def text_scores(query: str, texts: Sequence[str]) -> list[float]:
     """Like `word_scores`, for plain texts."""
-    return _scores(query, [_text_document(text) for text in texts]) if texts else []
+    return _scores(query, [_text_document(text) for text in texts], _MOST_OBJECTIVE_TERMS) if texts else []
 
 
-def _scores(query: str, documents: Sequence[_Document]) -> list[float]:
+def _scores(query: str, documents: Sequence[_Document], most_terms: int) -> list[float]:
     mean_length = sum(document.length for document in documents) / len(documents) or 1
     scores = [0.0] * len(documents)
-    for term in list(dict.fromkeys(map(stem, _words(query))))[:_MOST_QUERY_TERMS]:
-        counts = {index: count for index, each in enumerate(documents) if (count := each.frequency(term))}
+    terms = list(dict.fromkeys(map(stem, _words(query))))[:most_terms]
+    holders: dict[str, list[int]] = {term[:_SHORTEST_PARTIAL]: [] for term in terms}
+    for index, document in enumerate(documents):
+        for first_letters in document.terms.keys() & holders.keys():
+            holders[first_letters].append(index)
+    for term in terms:
+        alike = holders[term[:_SHORTEST_PARTIAL]]
+        counts = {index: count for index in alike if (count := documents[index].frequency(term))}
         rarity = math.log(1 + (len(documents) - len(counts) + 0.5) / (len(counts) + 0.5))
         for index, count in counts.items():
             length = 1 - _LENGTH_EFFECT + _LENGTH_EFFECT * documents[index].length / mean_length

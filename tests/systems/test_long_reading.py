@@ -1,10 +1,12 @@
 """What a program, or `ReAct`, keeps of more text than a prompt has room for."""
 
+import threading
+
 import pytest
 
 from agency import Agent, ContextOverflowError
 from agency.memory import TokenBufferMemory
-from agency.systems import Interpreter, Program, ReAct, _room
+from agency.systems import Interpreter, Program, ReAct, _room, react
 from agency.testing import ScriptedClient
 
 from support.systems import Words, action, chain, filled, interpreting, of_kind, prompts, scripted, served
@@ -136,3 +138,98 @@ async def test_reacts_last_call_quotes_what_bears_on_the_question():
     assert outcome.stop == "step_limit"
     assert FACT in prompts(client)[-1]
     assert len(prompts(client)[-1]) < 2300
+
+
+async def test_a_workflow_ranks_only_what_the_model_was_shown_of_a_result(monkeypatch):
+    monkeypatch.setattr(react, "in_workflow", lambda: True)
+    agent, client = scripted("Action: long_notes", "Final Answer: 7351")
+    await ReAct(agent, [long_notes], max_steps=1).run(QUESTION)
+    assert "Room 00000" in prompts(client)[-1]
+    assert FACT not in prompts(client)[-1]
+
+
+async def test_steps_and_results_are_ranked_off_the_event_loop(tmp_path, monkeypatch):
+    real, threads = _room.text_scores, set()
+
+    def watching(query, texts):
+        threads.add(threading.current_thread())
+        return real(query, texts)
+
+    monkeypatch.setattr(_room, "text_scores", watching)
+    await read(notes(3000, 1), tmp_path, ScriptedClient(default=reader), context_chars=2000)
+    await ReAct(scripted("Action: long_notes", "7351")[0], [long_notes], max_steps=1).run(QUESTION)
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+async def test_a_file_too_long_for_the_default_steps_is_not_reported_as_done(tmp_path):
+    (tmp_path / "notes.txt").write_text(notes(30_000, 1))
+    options = {"agent": {"default": reader}, "workspace": tmp_path, "context_chars": 1000}
+    interpreter, client = interpreting(READ_TO_ANSWER, **options)
+    assert (await interpreter.run(QUESTION)).stop == "step_limit"
+    assert "say what is missing" in prompts(client)[-1]
+
+
+@pytest.mark.parametrize("through_a_variable", [False, True])
+@pytest.mark.parametrize(
+    ("size", "pages", "is_replaced"),
+    [(900, 1, False), (900, 2, True), (3000, 6, False)],
+    ids=["read in part", "shown whole", "cut from the prompt"],
+)
+async def test_a_file_is_replaced_only_if_it_was_shown_whole(
+    size, pages, is_replaced, through_a_variable, tmp_path
+):
+    (tmp_path / "notes.txt").write_text(text := "".join(f"{n:09}\n" for n in range(size // 10)))
+    last, reply = [action("WriteFile")], filled(filename="notes.txt", content="Edited.")
+    if through_a_variable:
+        write = action("WriteFile", {"filename": "notes.txt", "content": "{{new}}"})
+        last, reply = [action("Predict", output="new"), write], "Edited."
+    reads = [action("ReadFile", "notes.txt")] * pages
+    main = chain(*reads, *last, action("Speak", "x"))
+    outcome = await interpreting(main, reply, workspace=tmp_path, context_chars=2000)[0].run("Edit it")
+    assert (tmp_path / "notes.txt").read_text() == ("Edited." if is_replaced else text)
+    assert ("shown only part" in outcome.trace) != is_replaced
+
+
+async def test_a_cut_of_other_steps_does_not_stop_an_edit(tmp_path):
+    (tmp_path / "a.txt").write_text('"One"\n[... 5 characters cut ...]\n')
+    main = chain(action("Predict", notes(3000, 1)), action("ReadFile", "a.txt"), action("WriteFile"))
+    reply = filled(filename="a.txt", content="Two [... 5 characters cut ...]")
+    await interpreting(main, reply, "Done.", workspace=tmp_path, context_chars=2000)[0].run("Edit it")
+    assert (tmp_path / "a.txt").read_text().startswith("Two")
+
+
+@pytest.mark.parametrize("tool", ["WriteFile", "AppendFile"])
+async def test_a_copy_of_a_cut_text_is_not_written(tool, tmp_path):
+    def copier(request):
+        return filled(filename="copy.txt", content=request.messages[-1].text)
+
+    main = chain(action("Predict", notes(3000, 1)), action(tool), action("Speak", "x"))
+    outcome = await interpreting(main, copier, workspace=tmp_path, context_chars=2000)[0].run("Copy it")
+    assert ("Nothing was written" in outcome.trace, list(tmp_path.iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize("node", [{"tool": "WriteFile"}, {"tool": "Predict", "output": "new"}])
+async def test_a_variable_is_not_cut_for_a_reply_that_is_kept(node):
+    first = action("Predict", notes(6000, 1), output="text")
+    main = chain(first, action("ClearTrace"), action(**node, prompt="Translate: {{text}}"))
+    model = refusing_over(5000, lambda request: filled(filename="a.txt", content="Part of it."))
+    with pytest.raises(ContextOverflowError):
+        await interpreting(main, agent={"default": model})[0].run("Go")
+
+
+async def test_a_short_input_takes_no_room_from_a_long_one():
+    text = notes(1500, 1)
+    inputs = [action("Predict", text, output="text"), action("Predict", "Dutch", output="to")]
+    main = chain(*inputs, action("ClearTrace"), action("Speak", inputs=["text", "to"]))
+    interpreter, client = interpreting(main, "Done.", context_chars=2000)
+    await interpreter.run("Translate")
+    assert text in prompts(client)[-1]
+
+
+async def test_a_file_that_was_read_in_part_and_moved_leaves_its_name_free(tmp_path):
+    (tmp_path / "a.txt").write_text(notes(3000, 1))
+    read, write = action("ReadFile", "a.txt"), action("WriteFile", {"filename": "a.txt", "content": "New."})
+    main = chain(read, action("InternalShell", "mv a.txt b.txt"), write, read, action("Speak", "x"))
+    outcome = await interpreting(main, workspace=tmp_path, context_chars=2000)[0].run("Go")
+    assert "New." in of_kind(outcome, "tool_end")[-1]

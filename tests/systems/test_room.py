@@ -67,3 +67,20 @@ def test_a_second_cut_counts_what_the_first_took():
     once = keep_relevant(["x" * 50_000], 5000, "y")
     [twice] = keep_relevant(once, 500, "y")
     assert twice.count("x") + sum(map(int, re.findall(r"\d+", twice))) == pytest.approx(50_000, abs=50)
+
+
+@pytest.mark.parametrize(
+    ("filler", "fact", "objective"),
+    [
+        (FILLER[0], FACT, " ".join(f"w{n}x" for n in range(60)) + " Which code opens the gate?"),
+        (
+            "每个房间都有一扇通往花园的门。",
+            "地窖密码7351。",
+            "请你仔细阅读工作目录里面那个文件然后根据其中所记载内容"
+            "用简洁明了并且准确无误语言回答下面这个问题 地窖密码",
+        ),
+    ],
+    ids=["English", "Chinese"],
+)
+def test_the_end_of_a_long_objective_counts(filler, fact, objective):
+    assert fact in keep_relevant([filler * 300 + fact + filler * 300], 1000, objective)[0]

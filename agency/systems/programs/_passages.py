@@ -21,9 +21,8 @@ def split_at_sentences(text: str) -> list[str]:
     while start < len(text):
         pieces, length = splitter.chunk_indices(unwrapped[start : start + _WINDOW]), _WINDOW
         if start + _WINDOW < len(text) and pieces and pieces[-1][0] > 0:
-            length, _ = (
-                pieces.pop()
-            )  # The window may have cut its last piece short, so the next starts there.
+            # The window may have cut its last piece short, so the next window starts at that piece.
+            length, _ = pieces.pop()
         passages += [text[start + at : start + at + len(piece)] for at, piece in pieces]
         start += length
     return passages

@@ -31,6 +31,8 @@ class State:
     chat: list[dict[str, str]] = field(default_factory=list)
     directory: str = "."
     read_up_to: dict[str, int] = field(default_factory=dict)
+    pages_read: dict[str, list[str]] = field(default_factory=dict)  # By path, since its last write.
+    action_prompt: str = ""  # The latest prompt that an action put to the model.
     to_call: Program | None = None
     _sources: list[str] = field(default_factory=list)  # The objective and actions that `_extracts` came from.
     _extracts: list[str] = field(default_factory=list)
@@ -63,9 +65,7 @@ class State:
     def _condensed(self, actions: list[str]) -> list[str]:
         """Return a few rooms' worth of these actions, so that no step of a long run ranks them all."""
         sources = [self.objective, *actions]
-        if (
-            sources[: len(self._sources)] != self._sources
-        ):  # The objective has changed, or steps were forgotten.
+        if sources[: len(self._sources)] != self._sources:  # A new objective, or steps were forgotten.
             self._sources, self._extracts = [], []
         texts = self._extracts + sources[len(self._sources) or 1 :]
         if _size(texts) <= _MOST_ROOMS_RANKED * self.room:

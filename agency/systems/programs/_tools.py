@@ -1,5 +1,6 @@
 """The tools that every program can use. Each returns the fields that HybridAGI's tool of that name does."""
 
+import json
 import re
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from agency import Tool, ToolError
 from agency._runtime.threads import in_thread
 from agency._util.checks import import_extra
 from agency._util.text import shorten
+from agency.systems._room import notes_of_cuts
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._memory import Memory
 from agency.systems.programs._state import State
@@ -158,18 +160,29 @@ class Toolbox:
             if last_break := _LAST_BREAK.match(text, start + self.page_chars // 2, end):
                 end = last_break.end()
             self.state.read_up_to[path] = end
+        if start == 0:
+            self.state.pages_read[path] = []
+        self.state.pages_read[path].append(text[start:end])
         return {"filename": filename, "content": text[start:end] + "\n[...]" * (end < len(text))}
 
     async def write_file(self, filename: str, content: str) -> Fields:
         """Make a file, or replace all of its text."""
         path = locate(filename, self.state.directory)
-        self.state.read_up_to.pop(path, None)
+        self._refuse_cut_text(content)
+        if self._was_seen_in_part(path) and await in_thread(lambda: self.workspace.has(path)):
+            raise ToolError(
+                f"{filename} was not replaced, since you were shown only part of it and the rest would be "
+                "lost. Write to another file, or change this one with code."
+            )
         observation = await in_thread(lambda: self.workspace.write(path, content))
+        self.state.read_up_to.pop(path, None)
+        self.state.pages_read.pop(path, None)
         return {"filename": filename, "content": content, "observation": observation}
 
     async def append_file(self, filename: str, content: str) -> Fields:
         """Add text to the end of a file."""
         path = locate(filename, self.state.directory)
+        self._refuse_cut_text(content)
         observation = await in_thread(lambda: self.workspace.append(path, content))
         return {"filename": filename, "content": content, "observation": observation}
 
@@ -245,6 +258,23 @@ class Toolbox:
     async def revert_trace(self, steps: int) -> None:
         """Forget this number of the latest steps."""
         del self.state.recent[max(len(self.state.recent) - max(steps, 0), 0) :]
+
+    def _refuse_cut_text(self, content: str) -> None:
+        """A note that a file really holds is no sign of a cut, and may be written back."""
+        notes = notes_of_cuts(content) & notes_of_cuts(self.state.action_prompt)
+        pages = [page for pages in self.state.pages_read.values() for page in pages]
+        if any(all(note not in page for page in pages) for note in notes):
+            raise ToolError("Nothing was written, since part of this text was cut before you saw it.")
+
+    def _was_seen_in_part(self, path: str) -> bool:
+        """Say whether a file's reading stopped before its end, or an action's prompt cut its pages."""
+        prompt = self.state.action_prompt
+        if path in self.state.read_up_to:
+            return True
+        return bool(notes_of_cuts(prompt)) and any(
+            page not in prompt and json.dumps(page, ensure_ascii=False)[1:-1] not in prompt
+            for page in self.state.pages_read.get(path, ())
+        )
 
     def _program(self, name: str) -> Program:
         programs = self.state.programs

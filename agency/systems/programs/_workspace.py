@@ -62,6 +62,10 @@ class Workspace(Files):
         names = [posixpath.normpath(f"{path}/{name}") for name in self._tree(path) if not name.endswith("/")]
         return [name for name in names if uploads or not fnmatchcase(name, f"{_UPLOADS}/*.zip")]
 
+    def has(self, path: str) -> bool:
+        with self._using(path, "read") as target:
+            return target.exists()
+
     def documents(self) -> dict[str, str]:
         """Return the text of each file that is not hidden, by its path."""
         texts, guard = {}, self._guard()

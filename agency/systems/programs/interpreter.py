@@ -288,14 +288,15 @@ class Interpreter(System):
             return "".join(await state.run.fit(what, [value], limit, about=f"{state.objective} {about}"))
 
         async def render() -> str:
-            share = state.room // max(len(variables), 1)
             # A node's prompt, with the variables in it, is cut only once the model has refused a prompt.
-            most = len(text) if state.room == self.context_chars else max(state.room, len(node.prompt))
+            # A tool or a variable would take a reply to the cut text for whole, so their prompts stay whole.
+            may_cut = state.room < self.context_chars and template != "act" and not node.output
+            most = max(state.room, len(node.prompt)) if may_cut else len(text)
             return self.prompts.render(
                 template,
                 objective=state.objective,
                 steps=await _steps(state, about),
-                variables={n: await fit(f"the variable {n}", value, share) for n, value in variables.items()},
+                variables={n: await fit(f"the variable {n}", v, state.room) for n, v in variables.items()},
                 purpose=node.purpose,
                 prompt=await fit(f"the prompt of {node.purpose!r}", text, most),
                 **data,
@@ -308,6 +309,8 @@ class Interpreter(System):
         else:
             ask = partial(state.run.ask, role, output=output, examples=examples)
         prompt, value = await _ask_within_room(state, render, ask)
+        if node.kind == "action":
+            state.action_prompt = prompt
         where = {"program": program.name, "node": node.id, "fingerprint": fingerprint(program, node)}
         undated = DATE_SENTENCE.sub("", prompt, count=1)  # The prompt may be an example on another day.
         await state.run.emit("inference", state.run.name, prompt=undated, reply=as_text(value), **where)
@@ -361,10 +364,10 @@ class Interpreter(System):
 
 async def _steps(state: State, about: str = "") -> list[str]:
     """Return the steps for a prompt, and tell the user if any text had to go."""
-    steps = state.quoted(about)
-    if steps != state.recent:
-        await state.run.report_cut("the earlier steps")
-    return steps
+    if sum(map(len, state.recent)) <= state.room:
+        return list(state.recent)
+    await state.run.report_cut("the earlier steps")
+    return await in_thread(lambda: state.quoted(about))  # Ranking a few rooms would stall the event loop.
 
 
 async def _ask_within_room(
