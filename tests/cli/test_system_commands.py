@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import sys
 from contextlib import suppress
@@ -205,8 +206,9 @@ def test_a_society_remembers_between_commands_only_with_a_database(server, tmp_p
 def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
     server.add("x" * 9000, filled(lacking="", met=True, tasks=[], deliverable=[1]))
     ran = agency(server, "tasks", "Go.", "--context-chars", "1000", cwd=tmp_path)
-    # The cut keeps whole passages, each of up to a quarter of the room.
-    assert (len(ran.stdout), 700 < str(server.requests[1].body).count("x") < 1000) == (9001, True)
+    # The cut keeps whole passages of a quarter of the room. Its note leaves no room for a fourth.
+    quoted = "".join(re.findall("x{2,}", str(server.requests[1].body)))
+    assert (len(ran.stdout), len(quoted)) == (9001, 750)
     assert (
         "--context-chars must be"
         in agency(server, "micro", "Go.", "--context-chars", "0", cwd=tmp_path).stderr
