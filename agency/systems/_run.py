@@ -95,6 +95,9 @@ class Prompts:
             name: Template(name, source) for name, source in {**defaults, **replacements}.items()
         }
 
+    def uses(self, name: str, variable: str) -> bool:
+        return variable in self._templates[name].variables()
+
     def render(self, name: str, /, **data: Any) -> str:
         return self._templates[name].render({"today": _today()} | data).strip()
 

@@ -7,12 +7,11 @@ from agency import Message
 from agency.systems._run import Run
 from agency.systems._task_queue import Task, TaskQueue
 from agency.systems._task_quoting import Quote, quote, size
-from agency.systems._task_readings import Checked, checked, readings_in
+from agency.systems._task_readings import LEAST_CHARS_A_READING, Checked, checked, readings_in
 from agency.tools.files.seen import with_versions
 from agency.vectors import Record, SQLiteStore
 
 _RESULTS = "the tasks' results"
-_LEAST_CHARS_A_READING = 400  # A few passages of some readings are of more use than scraps of all.
 _RESULTS_RECALLED = 5  # If there is no room for all.
 
 
@@ -29,7 +28,7 @@ class Briefing:
     async def assignment(self, task: Task) -> Message:
         """Return the executor's prompt. What tools returned gets half of the room, or all that is spare."""
         reports = await self._ranked(task)
-        known = await checked(await self.queue.readings(), self.tools)
+        known = await self._readings_for("execute")
         share = max(self.room // 2, self.room - size(reports))
         readings = await self._quote_readings(known, share, task.text)
         room = self.room - sum(map(len, readings))
@@ -63,7 +62,7 @@ class Briefing:
         shown_waiting = await run.fit("the waiting tasks", [f"- {text}" for text in waiting], self.room // 4)
         room = self.room - sum(map(len, shown_waiting))
         reports = [(f"{id}. {text}", outcome) for id, (text, outcome) in tried.items() if id != task.id]
-        known = await checked(await self.queue.readings(), self.tools)
+        known = await self._readings_for("review")
         share = max(room // 3, room - len(result) - size(reports))
         readings = await self._quote_readings(known, share, f"{task.text} {run.goal} {result}")
         room -= sum(map(len, readings))
@@ -82,11 +81,15 @@ class Briefing:
             steps_left=run.steps_left,
         )
 
+    async def _readings_for(self, prompt: str) -> list[Checked]:
+        """A user's prompt may quote no readings, and then has all of the room for results."""
+        if not self.run.prompts.uses(prompt, "readings"):
+            return []
+        return await checked(await self.queue.readings(), self.tools, self.room)
+
     async def _quote_readings(self, known: Sequence[Checked], limit: int, about: str) -> list[str]:
         quotes = [each.quoted() for each in known]
-        return await quote(
-            self.run, "what tools returned", quotes, limit, about, least=_LEAST_CHARS_A_READING
-        )
+        return await quote(self.run, "what tools returned", quotes, limit, about, least=LEAST_CHARS_A_READING)
 
     async def _ranked(self, task: Task) -> list[Quote]:
         """Return the earlier results, with the one that bears most on a task last."""

@@ -41,6 +41,7 @@ CREATE TABLE IF NOT EXISTS task_workers (worker TEXT PRIMARY KEY, objective TEXT
 CREATE TABLE IF NOT EXISTS earlier_answers (objective TEXT PRIMARY KEY, answer TEXT NOT NULL);
 """
 _FORGET_MESSAGES = "DELETE FROM task_messages WHERE objective = ? AND id = ? AND place >= ?"
+_ASK_FOR_ORDERING = "INSERT OR IGNORE INTO tasks_unordered VALUES (?)"
 _FORGET_EARLIER_ANSWER = "DELETE FROM earlier_answers WHERE objective = ?"
 
 
@@ -237,11 +238,11 @@ class TaskQueue:
             database.execute(
                 "UPDATE objectives SET answer = coalesce(answer, ?) WHERE key = ?", (answer, self.key)
             )
-            if answer is not None:
+            if self._answer(database) is not None:  # Another run may have met the objective meanwhile.
                 database.execute(_FORGET_EARLIER_ANSWER, (self.key,))
                 database.execute("DELETE FROM task_readings WHERE objective = ?", (self.key,))
             if needs_order:
-                database.execute("INSERT OR IGNORE INTO tasks_unordered VALUES (?)", (self.key,))
+                database.execute(_ASK_FOR_ORDERING, (self.key,))
             self._add(database, new)
 
         await self._database.write(finish)
@@ -252,6 +253,10 @@ class TaskQueue:
         return await self._database.write(
             lambda database: database.execute(statement, (self.key,)).rowcount > 0
         )
+
+    async def release_ordering(self) -> None:
+        """Leave the ordering to another worker, or to a later run."""
+        await self._database.execute(_ASK_FOR_ORDERING, self.key)
 
     async def reorder(self, first: Sequence[int]) -> None:
         """Put these waiting tasks first. The others follow as they were, and unknown ids are ignored."""

@@ -7,8 +7,8 @@ from agency.systems._run import Run
 Quote = tuple[str, str]  # A heading and a text.
 
 
-def size(quotes: Sequence[Quote]) -> int:
-    return sum(len(heading) + len(text) for heading, text in quotes)
+def size(quotes: Sequence[Quote], cut_to: int | None = None) -> int:
+    return sum(len(heading) + len(text[:cut_to]) for heading, text in quotes)
 
 
 async def quote(
@@ -29,8 +29,9 @@ async def quote(
     kept, shown = list(quotes), []
     if size(kept) > limit:
         kept = kept[-(most or len(kept)) :]
-        while len(kept) > 1 and size([(heading, text[:least]) for heading, text in kept]) > limit:
-            del kept[0]
+        excess = size(kept, least) - limit
+        while len(kept) > 1 and excess > 0:
+            excess -= size([kept.pop(0)], least)
         if left_out := len(quotes) - len(kept):
             await run.report_cut(what)
             shown = [f"[There is no room for {left_out} more.]"]

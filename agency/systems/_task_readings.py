@@ -3,15 +3,21 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
 from agency import Message, ToolCall, ToolError
+from agency._turn.tool_calls import CHANGED
 from agency._util.text import shorten
 from agency.systems._repeats import action_key
+from agency.systems._task_quoting import Quote, size
 from agency.tools import Files
 from agency.tools._long_results import whole_of
 from agency.tools.files.seen import seeing
 
+LEAST_CHARS_A_READING = 400  # A few passages of some readings are of more use than scraps of all.
+
+_OTHER_ARGUMENTS = "\n\n" + CHANGED.format(arguments="")
 _OF_NO_USE_LATER = ("read_result", "search_tools")
 _CALL_CHARS = 150
 _CHANGED = "[This has changed since, so it is left out.]"
@@ -21,13 +27,14 @@ class Reading(NamedTuple):
     """A call of a tool, with the whole text that it returned.
 
     Attributes:
-        is_error: Whether the call failed or was refused. Such a call is never made again as a check.
+        ran_as_written: False if the call failed, or if `approve` refused or changed it. Such a call is never
+            made again as a check.
     """
 
     tool: str
     arguments: str
     text: str
-    is_error: bool
+    ran_as_written: bool
 
     @property
     def call(self) -> str:
@@ -50,7 +57,7 @@ class Checked(NamedTuple):
     is_current: bool | None
     versions: Mapping[str, str] = {}
 
-    def quoted(self) -> tuple[str, str]:
+    def quoted(self) -> Quote:
         """Return a heading and a text for a prompt."""
         tool, arguments, text, _ = self.reading
         if self.is_current is None and len(arguments) > _CALL_CHARS:  # They may be a whole file, or code.
@@ -66,21 +73,31 @@ def readings_in(messages: Sequence[Message]) -> Iterator[Reading]:
     for message in messages[asked:]:
         calls |= {call.id: call for call in message.tool_calls if call.name not in _OF_NO_USE_LATER}
         if (call := calls.get(message.tool_call_id or "")) is not None:
-            note = "\n[The images or documents are left out.]" if message.attachments else ""
-            yield Reading(
-                call.name, call.arguments, (whole_of(message) or message.text) + note, message.is_error
-            )
+            text = message.text
+            _, was_changed, approved = text.rpartition(_OTHER_ARGUMENTS)
+            if (whole := whole_of(message)) is not None:
+                text = whole + was_changed + approved if was_changed else whole
+            if message.attachments:
+                text += "\n[The images or documents are left out.]"
+            yield Reading(call.name, call.arguments, text, not (message.is_error or was_changed))
 
 
-async def checked(readings: Iterable[Reading], tools: Sequence[object]) -> list[Checked]:
-    """Check each reading, oldest first. One that was repeated, or that a later look replaces, is dropped."""
+async def checked(readings: Iterable[Reading], tools: Sequence[object], room: float = inf) -> list[Checked]:
+    """Return the readings, oldest first. One that was repeated, or that a later look replaces, is dropped.
+
+    Only the newest are checked, until they fill the room, since a prompt cannot quote the others.
+    """
     files = {tool.name: tool for tool in tools if isinstance(tool, Files)}
     latest: dict[tuple[str, str], Reading] = {}
     for reading in readings:
         key = reading.key, "" if reading.tool in files and _only_looks(reading) else reading.text
         latest.pop(key, None)
         latest[key] = reading
-    return [await _check(reading, files.get(reading.tool)) for reading in latest.values()]
+    newest_first = []
+    for reading in reversed(latest.values()):
+        newest_first.append(await _check(reading, files.get(reading.tool) if room >= 0 else None))
+        room -= size([newest_first[-1].quoted()], LEAST_CHARS_A_READING)
+    return newest_first[::-1]
 
 
 async def _check(reading: Reading, files: Files | None) -> Checked:
@@ -99,5 +116,5 @@ def _only_looks(reading: Reading) -> bool:
     with suppress(ValueError, RecursionError):
         match json.loads(reading.arguments):
             case {"action": "read" | "list" | "search"}:
-                return not reading.is_error
+                return reading.ran_as_written
     return False

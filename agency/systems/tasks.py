@@ -80,7 +80,8 @@ class TaskLoop(System):
         context_chars = room_for(self.agent.config, context_chars)
         refuse_needing_approval(self.agent.config.tools, "TaskLoop")
         self._has_own_answer_prompt = "answer" in (prompts or {})
-        self._has_own_order_prompt = "prioritise" in (prompts or {})
+        # A user's prompts may want another order than the reviewer's, or may not ask the reviewer for one.
+        self._always_orders = not {"prioritise", "review"}.isdisjoint(prompts or {})
         self._name = fix_surrogates(name)
         self._context_chars = context_chars
         self._database = open_database(path)
@@ -175,7 +176,11 @@ class TaskLoop(System):
                 raise GaveUp("The tasks that are left got no usable reply. A higher max_tokens may help.")
             raise GaveUp("No task is left, and the objective is not met.")
         if run.steps_left and await queue.take_ordering():  # With no step left, a later run does it.
-            await self._prioritise(run, queue)
+            try:
+                await self._prioritise(run, queue)
+            except BaseException:
+                await queue.release_ordering()
+                raise
         if (task := await queue.take()) is None:
             await asyncio.sleep(_POLL_SECONDS)
             return None
@@ -226,7 +231,7 @@ class TaskLoop(System):
             return
         new = await self._worth_adding(run, queue, review.tasks, min(_MAX_NEW, _MAX_WAITING - len(waiting)))
         # The reviewer's own order will do, unless older tasks wait or the steps will not reach every new one.
-        needs_order = bool(waiting) or 0 < run.steps_left < len(new) or self._has_own_order_prompt
+        needs_order = bool(waiting) or 0 < run.steps_left < len(new) or self._always_orders
         await queue.finish(task, new=new, needs_order=bool(new) and needs_order)
 
     async def _worth_adding(

@@ -86,9 +86,10 @@ async def test_one_reviews_tasks_keep_its_order_and_need_no_prioritiser():
     assert "in the order in which to do them" in prompts(client)[1]
 
 
-async def test_a_prioritising_prompt_of_the_users_own_orders_them_all_the_same():
+@pytest.mark.parametrize("name", ["prioritise", "review"])
+async def test_with_a_prompt_of_the_users_own_they_are_ordered_all_the_same(name):
     steps = ["R", more("a", "b"), filled(order=[3]), "R", MET, "End."]
-    loop, _ = looping(*steps, prompts={"prioritise": "Cheapest first: {{ waiting }}"})
+    loop, _ = looping(*steps, prompts={name: "Cheapest first: {{ waiting }}"})
     assert of_kind(await loop.run("Go"), "task")[1] == "3. b"
 
 
@@ -98,6 +99,14 @@ async def test_with_no_step_left_the_ordering_is_left_to_the_next_run(tmp_path):
     )
     assert (await loop.run("Go")).answer == "So far."
     loop, _ = looping(filled(order=[4, 3]), "R", MET, "End.", path=tmp_path / "t.db")
+    assert of_kind(await loop.run("Go"), "task") == ["4. c"]
+
+
+async def test_an_ordering_that_an_error_stops_is_left_to_the_next_run():
+    steps = ["R", more("a", "b"), "R", more("c"), RequestError("Bad.")]
+    loop, _ = looping(*steps, filled(order=[4, 3]), "R", MET, "End.")
+    with pytest.raises(RequestError):
+        await loop.run("Go")
     assert of_kind(await loop.run("Go"), "task") == ["4. c"]
 
 
