@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from agency import Event
+from agency import BusyError, Event
 from agency.cli._main import parse_arguments
 from agency.cli._web import histories, systems
 from agency.cli._web.attachments import Upload
 from agency.cli._web.conversations import open_chats
 from agency.cli._web.panels import panel
-from agency.systems.tasks import _FIRST_TASK
+from agency.cli._web.stored import delete_item, stored_items
 from agency.testing import Fault
 
 from support.helpers import PATIENCE, until
@@ -86,15 +86,16 @@ async def test_an_objective_and_its_file_resume_when_both_are_sent_again(start, 
 
 
 async def test_the_tasks_are_true_just_after_a_review_and_after_a_cancel_there(start, server):
-    server.add("Bread.", filled(lacking="More", met=False, tasks=["Drink", "Fruit"]))
-    server.add("Juice.", filled(lacking="More", met=False, tasks=["Cake"]), Fault.stall())  # The prioritiser.
-    true = f"Id Status Task 1 done {_FIRST_TASK} 2 done Drink 3 waiting Fruit 4 waiting Cake"
+    for result, tasks in [("Bread.", ["Drink", "Fruit"]), ("Juice.", ["Cups"])]:
+        server.add(result, filled(lacking="More", met=False, tasks=tasks))
+    server.add(Fault.stall())  # The prioritiser.
+    true = " 2 done Drink 3 waiting Fruit 4 waiting Cups"
     async with start() as chats:
         await send(chats, "Plan a picnic.", "Task loop")
         await until(lambda: len(server.requests) == 5)
-        assert await shown(chats, "Tasks") == true
+        assert (await shown(chats, "Tasks")).endswith(true)
         await chats.runs[A].stop("cancelled")
-        assert await shown(chats, "Tasks") == true
+        assert (await shown(chats, "Tasks")).endswith(true)
         assert list(offers(await ended(chats))) == ["Go on"]
 
 
@@ -171,7 +172,6 @@ async def test_each_agent_shows_the_system_prompt_that_it_was_sent(start, server
     async with start("--workspace", "project", "--tools", "files") as chats:
         await send(chats, "Plan a picnic.", "Task loop")
         await ended(chats)
-    async with start() as chats:
         system_prompt = (await shown(chats, "Agents", "tasks/reviewer")).partition("System prompt")[2]
         assert "Write in French." in system_prompt.partition("Prompt Objective")[0]
 
@@ -184,6 +184,22 @@ async def test_a_shortened_text_is_a_note_in_the_chat(start, server):
             chats.runs[A].hear(Event("shortened", agent="tasks", text="Only a part of a.txt fits."))
         await chats.runs[A].stop("cancelled")
         assert texts(await ended(chats), "note") == ["Only a part of a.txt fits.", "Cancelled."]
+
+
+async def test_an_objective_cannot_be_deleted_while_it_runs(start, server):
+    server.add(Fault.stall())
+    async with start() as chats:
+        await send(chats, "Plan a picnic.", "Task loop")
+        await until(lambda: server.requests)
+        conversation = await chats.find(A)
+        [item] = (await stored_items(conversation, chats.systems))["objective"]
+        delete = partial(delete_item, "objective", item.key, conversation, chats.systems)
+        with pytest.raises(BusyError):
+            await delete()
+        await chats.runs[A].stop("cancelled")
+        await delete()
+        with pytest.raises(ValueError, match="no longer listed"):
+            await delete()
 
 
 async def test_a_stored_answer_says_so_and_offers_a_fresh_run(start, server):

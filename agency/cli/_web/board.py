@@ -113,6 +113,8 @@ class Board:
 
     def to_dict(self) -> dict[str, Any]:
         cards = [vars(card) | {"transcript": list(card.transcript)} for card in self.cards.values()]
+        for card in cards:
+            del card["system_prompt"]  # It may hold an `AGENTS.md`, which is never stored.
         return {"cards": cards, "tasks": self.tasks, "task": self.task_in_hand, "node": self.current_node}
 
     @classmethod
