@@ -68,9 +68,10 @@ class Engine:
             dtype = mistralrs.ModelDType.F32  # Half precision is slower on a CPU.
             which = mistralrs.Which.Plain(model_id=str(path), dtype=dtype)
         try:
-            # Reading several prompts in one batch crashes a quantised model.
+            # Reading several prompts in one batch crashes a quantised model. Each cached prefix takes about a
+            # gigabyte on a model of 1.7B, and the default is 16.
             self._runner = mistralrs.Runner(
-                which=which, token_source="none", in_situ_quant=quantize, max_seqs=1
+                which=which, token_source="none", in_situ_quant=quantize, max_seqs=1, prefix_cache_n=4
             )
         except (ValueError, RuntimeError) as error:
             raise RequestError(f"Could not load the model {model!r}: {_first_line(error)}") from None
