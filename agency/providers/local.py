@@ -4,8 +4,8 @@ import asyncio
 import concurrent.futures
 import os
 import threading
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 from agency._calls.attempt import Attempt
@@ -83,8 +83,13 @@ class Local(Provider):
         return await asyncio.wrap_future(loading)
 
     async def _prepare(self) -> AbstractAsyncContextManager[object]:
-        await self._loaded()
-        return self._one_at_a_time
+        return self._in_turn(await self._loaded())
+
+    @asynccontextmanager
+    async def _in_turn(self, engine: Engine) -> AsyncIterator[None]:
+        async with self._one_at_a_time:
+            await self._worker.run(lambda _: engine.free_cache_if_full())
+            yield
 
     def _encode(self, request: Request, target: Target) -> tuple[None, dict[str, Any]]:
         return None, encode(request)

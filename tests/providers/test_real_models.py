@@ -283,3 +283,16 @@ async def test_local_calls_a_tool_when_its_chat_template_has_a_place_for_one(mod
         await agent.respond()
     assert agent.messages[-1].text == "12:34 in Paris"
     assert await agent.respond(tool_choice="none", accept_cut=True)
+
+
+async def test_the_engine_starts_again_before_its_prefix_cache_grows_too_large(monkeypatch):
+    monkeypatch.setattr("agency.providers._local.engine._CACHED_CALLS", 2)
+    monkeypatch.setattr("agency.providers._local.engine._CACHED_TOKENS", 1000)
+    async with Local(CHAT_MODEL) as local:
+        engine, runners, answers = await local._loaded(), [], set()
+        for _ in range(3):
+            reply = await local.complete(ask("What is the capital of France?", max_tokens=8, temperature=0))
+            answers.add(reply.message.text)
+            runners.append(engine._runner)
+    assert runners[0] is runners[1] is not runners[2]
+    assert ["Paris" in answer for answer in answers] == [True]

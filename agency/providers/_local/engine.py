@@ -25,6 +25,10 @@ _NEEDED_FILES = ["config.json", "tokenizer_config.json", "*.safetensors"]
 _OTHER_FILES = ["*.json", "*.jinja", "tokenizer.model"]
 _OVERFLOW = re.compile(r"sequence length is greater|too long|maximum (sequence|context)", re.IGNORECASE)
 
+# The prefix cache is freed once it has both. Fewer calls would leave a long conversation with no cache.
+_CACHED_CALLS, _CACHED_TOKENS = 8, 16_384
+_LEAST_TOKENS_CACHED = 512  # An entry takes about as much memory as this many, however short it is.
+
 
 def import_engine() -> Any:
     os.environ.setdefault("RUST_LOG", "off")  # It logs at INFO, and its errors reach us as exceptions.
@@ -58,9 +62,21 @@ def encode(request: Request) -> Json:
 
 class Engine:
     def __init__(self, model: str, quantize: str | None) -> None:
-        self._mistralrs = mistralrs = import_engine()
+        self._mistralrs = import_engine()
         self._takes_tools: bool | None = None
-        path = find_model(model)
+        self._model, self._path, self._quantize = model, find_model(model), quantize
+        self._runner: Any = self._new_runner()
+        self._cached_calls = self._cached_tokens = 0
+
+    def free_cache_if_full(self) -> None:
+        """Start the engine again, since on a CPU it never evicts a cached prefix (mistral.rs issue 1961)."""
+        if self._cached_calls >= _CACHED_CALLS and self._cached_tokens >= _CACHED_TOKENS:
+            self._runner = None  # The old weights go before the new ones come.
+            self._runner = self._new_runner()
+            self._cached_calls = self._cached_tokens = 0
+
+    def _new_runner(self) -> Any:
+        mistralrs, path, quantize = self._mistralrs, self._path, self._quantize
         if path.is_file():
             which = mistralrs.Which.GGUF(quantized_model_id=str(path.parent), quantized_filename=path.name)
             quantize = None
@@ -68,13 +84,10 @@ class Engine:
             dtype = mistralrs.ModelDType.F32  # Half precision is slower on a CPU.
             which = mistralrs.Which.Plain(model_id=str(path), dtype=dtype)
         try:
-            # Reading several prompts in one batch crashes a quantised model. Each cached prefix takes about a
-            # gigabyte on a model of 1.7B, and the default is 16.
-            self._runner = mistralrs.Runner(
-                which=which, token_source="none", in_situ_quant=quantize, max_seqs=1, prefix_cache_n=4
-            )
+            # Reading several prompts in one batch crashes a quantised model.
+            return mistralrs.Runner(which=which, token_source="none", in_situ_quant=quantize, max_seqs=1)
         except (ValueError, RuntimeError) as error:
-            raise RequestError(f"Could not load the model {model!r}: {_first_line(error)}") from None
+            raise RequestError(f"Could not load the model {self._model!r}: {_first_line(error)}") from None
 
     def generate(self, request: Request) -> Generator[Json, None, None]:
         """Yield the reply as Chat Completions events. Closing the iterator stops the model."""
@@ -82,7 +95,11 @@ class Engine:
             arguments = encode(request)
             if may_call_tools(request):
                 self._check_takes_tools()
+            self._cached_calls += 1
+            self._cached_tokens += _LEAST_TOKENS_CACHED
             for chunk in self._send(stream=True, **arguments):
+                if chunk.usage is not None:
+                    self._cached_tokens += max(0, chunk.usage.total_tokens - _LEAST_TOKENS_CACHED)
                 yield _as_event(chunk)
         except (ValueError, TypeError, RuntimeError) as error:
             if _OVERFLOW.search(str(error)):
