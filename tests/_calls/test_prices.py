@@ -1,5 +1,6 @@
 import random
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import genai_prices
@@ -110,7 +111,10 @@ async def test_a_local_model_is_free_even_under_a_budget_in_dollars(monkeypatch)
     async def answer(*_):
         return said("ok", usage=MILLION)
 
-    monkeypatch.setattr("agency.providers.Local._loaded", answer)
+    async def load_nothing(_):
+        return nullcontext()
+
+    monkeypatch.setattr("agency.providers.Local._prepare", load_nothing)
     monkeypatch.setattr("agency.providers.Local._attempt", answer)
     assert await cost(Budget(connect("local:gpt-6-luna"), usd=0)) == 0
     assert await cost(connect("local:m", prices={"m": (4, 0)})) == 4
