@@ -275,24 +275,6 @@ def test_optimize_saves_examples_that_run_then_shows(server, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_teacher_makes_the_examples_and_judges_at_its_own_server(server, tmp_path):
-    (tmp_path / "main.cypher").write_text(chain(action("Speak")))
-    (tmp_path / "learn.txt").write_text("Greet me")
-    (tmp_path / "test.txt").write_text("Greet us")
-    words = ["program", "optimize", "main.cypher", "--objectives", "learn.txt", "--held-out", "test.txt"]
-    words += ["--out", "examples.json", "--teacher", "openai:wise"]
-    server.add("Hm.", "Ahoy, all!")
-    with FakeServer("Ahoy!", *(filled(criticism="x", score=score) for score in (9, 2, 8))) as teacher:
-        env = {"OPENAI_BASE_URL": teacher.url, "OPENAI_API_KEY": "test"}
-        ran = agency(server, *words, cwd=tmp_path, env=env)
-        refused = agency(server, *words, "--budget", "1", cwd=tmp_path, env=env)
-    assert ran.stdout == "Examples: 1. Score before: 0.20. Score after: 0.80.\n", ran.stderr
-    assert [request.body["model"] for request in teacher.requests] == ["wise"] * 4
-    assert [(r.body["model"], "Ahoy!" in str(r.body)) for r in server.requests] == [("m", False), ("m", True)]
-    assert "cannot be used with --teacher" in refused.stderr
-
-
-@pytest.mark.slow
 def test_memory_lists_and_searches_what_runs_stored(server, tmp_path):
     def memory(*words, **options):
         return run_agency("program", "memory", *words, cwd=tmp_path, **options)

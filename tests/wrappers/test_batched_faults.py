@@ -229,7 +229,7 @@ class FailingStore:
 
     def __init__(self, monkeypatch, first, *, lasts):
         self.has_failed, self.is_mended = False, False
-        numbers, original = itertools.count(), Database._submit
+        numbers, original = itertools.count(), Database.run
 
         async def submit(database, work):
             number = next(numbers)
@@ -238,7 +238,7 @@ class FailingStore:
                 raise AgencyError("Cannot use the database: disk I/O error.")
             return await original(database, work)
 
-        monkeypatch.setattr(Database, "_submit", submit)
+        monkeypatch.setattr(Database, "run", submit)
 
 
 @pytest.mark.slow
