@@ -52,12 +52,6 @@ def truncate_to_fit(texts: Sequence[str], limit: int) -> list[str]:
     return [shorten(text, each) for text in kept]
 
 
-def truncate_favouring_last(texts: Sequence[str], limit: int) -> list[str]:
-    """Like `truncate_to_fit`, but the last text may take half of the limit."""
-    last = truncate_to_fit(texts[-1:], limit // 2)
-    return truncate_to_fit(texts[:-1], limit - sum(map(len, last))) + last
-
-
 def passages(text: str) -> list[str]:
     """Split a text into pieces that an embedding model reads whole, at a space where there is one.
 

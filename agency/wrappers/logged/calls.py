@@ -1,6 +1,5 @@
 """Finding the turn that a call belongs to, and queueing its attempts and its end."""
 
-import json
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -13,14 +12,9 @@ from agency._util.headers import masked, secrets_in
 from agency._util.text import fix_surrogates
 from agency.errors import AgencyError, Paused
 from agency.record import Purpose
-from agency.wrappers.logged.entries import Call, Correction, End
+from agency.wrappers.logged.entries import Call, Correction, End, to_json
 from agency.wrappers.logged.pieces import NewPieces
 from agency.wrappers.logged.writer import Writer
-
-# As the providers write JSON, since only equal bytes are stored once.
-_encode = json.JSONEncoder(
-    separators=(",", ":"), ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>"
-).encode
 
 
 def logged_call(writer: Writer) -> AbstractContextManager[object]:
@@ -104,12 +98,12 @@ class _CallLog:
         params = backend.params_for(exchange.request)
         secrets = [*secrets_in(params)] if params else []
         if secrets:
-            body = masked(body.decode(), [_to_json(secret)[1:-1].decode() for secret in secrets]).encode()
+            body = masked(body.decode(), [to_json(secret)[1:-1] for secret in secrets]).encode()
             for ending in self.endings:
                 ending.secrets = ending.secrets.union(secrets)
         if isinstance(result, BaseException):
-            return body, _to_json({"error": _describe(result, secrets), "partial": exchange.partial})
-        return body, _to_json({"reply": result.to_dict(), "id": result.id})
+            return body, to_json({"error": _describe(result, secrets), "partial": exchange.partial}).encode()
+        return body, to_json({"reply": result.to_dict(), "id": result.id}).encode()
 
     def _correct(self, attempt: Attempt) -> None:
         self.writer.add(Correction(self._turns[0], self._agent, self._purpose, attempt))
@@ -121,11 +115,7 @@ def _body(backend: Backend, exchange: Exchange) -> bytes:
     if body is None and backend.is_ours and backend.preview is not None:
         with suppress(AgencyError):  # The attempt may have failed because its request has no body.
             _, body = backend.preview(exchange.request)
-    return body if isinstance(body, bytes) else _to_json(body or exchange.request.to_dict())
-
-
-def _to_json(value: object) -> bytes:
-    return fix_surrogates(_encode(value)).encode()
+    return body if isinstance(body, bytes) else to_json(body or exchange.request.to_dict()).encode()
 
 
 def _describe(error: BaseException, secrets: Iterable[str]) -> str:

@@ -13,7 +13,10 @@ from agency.record import Purpose
 from agency.wrappers.logged.deletions import deleted_among
 from agency.wrappers.logged.pieces import NewPieces
 
-_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+# As the providers write JSON, since only equal bytes are stored once.
+_encode = json.JSONEncoder(
+    separators=(",", ":"), ensure_ascii=False, default=lambda value: f"<{type(value).__name__}>"
+).encode
 
 _ADD_TURNS = """
 INSERT INTO log_turns VALUES {} ON CONFLICT (id) DO UPDATE
@@ -82,8 +85,8 @@ def write_entries(database: sqlite3.Connection, entries: Sequence[Entry], pieces
         if isinstance(entry, End):
             turns[turn_id] = (*turns[turn_id][:-3], entry.seconds, entry.outcome, entry.error)
         else:
-            # A client of the user's own may have a password in its endpoint.
             attempt, texts = entry.attempt, (entry.body, entry.result)
+            # A client of the user's own may have a password in its endpoint.
             endpoint = attempt.backend.endpoint if attempt.backend.is_ours else None
             calls.append((turn_id, attempt.sent_at, endpoint, _record(entry), attempt.batch_line, *texts))
     with transaction(database):
@@ -101,16 +104,16 @@ def _turn_columns(turns: Sequence[TurnLabel]) -> tuple[Any, ...]:
     turn, parent = turns[0], turns[1].id if len(turns) > 1 else None
     user = turn.user or (parent and next((outer.user for outer in turns if outer.user), None))
     names = [fix_surrogates(name) if name else None for name in (turn.conversation, user)]
-    sources = _to_json(turn.copied_from) if turn.copied_from else None
+    sources = to_json(turn.copied_from) if turn.copied_from else None
     return turn.id, turn.started, fix_surrogates(turn.agent), *names, sources, parent
 
 
 def _record(entry: Call | Correction) -> str:
     record = entry.attempt.record().to_dict()
     record["agent"], record["purpose"] = record["agent"] or entry.agent, entry.purpose or record["purpose"]
-    return _to_json(record)
+    return to_json(record)
 
 
-def _to_json(value: object) -> str:
+def to_json(value: object) -> str:
     """SQLite would read an escaped surrogate as a text that Python cannot decode."""
     return fix_surrogates(_encode(value))
