@@ -1,14 +1,14 @@
 """The check that a baseline can fail a run, which `agency eval` makes before it spends."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from agency.evals._cases import ids_today
-from agency.evals._records import Case
+from agency.evals._records import Case, changed_criterion, criteria_of
 from agency.evals._report import Report
 
 
 def mismatch(
-    baseline: Report, agents: Collection[str], scores: Collection[str], cases: Sequence[Case]
+    baseline: Report, agents: Collection[str], scores: Mapping[str, object], cases: Sequence[Case]
 ) -> str | None:
     """Return why some agent, score or case would be compared with nothing, if one would."""
     if not baseline.complete:
@@ -17,6 +17,9 @@ def mismatch(
         return f"It has no agent {new[0]!r}. Its agents are {list(baseline.agents)}."
     if set(scores) != set(baseline.scores):
         return f"Its scores are {list(baseline.scores)}, and this run's are {list(scores)}."
+    for name in scores:
+        if (change := changed_criterion(baseline.criteria, criteria_of(scores), name)) is not None:
+            return change
     ids = ids_today(baseline.cases, cases)
     old, ours = set(ids.values()), {case.id for case in cases}
     if added := [case.key for case in cases if case.id not in old]:

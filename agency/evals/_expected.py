@@ -19,6 +19,7 @@ class Expected:
     """Compares an answer with a case's cell. Of an object, it takes the field with the column's name."""
 
     def __init__(self, column: str, schema: Mapping[str, Any] | None) -> None:
+        self.criterion = f"the column {folded(column)!r}"
         self._column = column
         self._fields = list(schema.get("properties", ())) if schema else []
 

@@ -1,7 +1,7 @@
 """A report as JSON, which docs/formats.md describes, and as a table."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,12 @@ def check_path(path: Path) -> str:
 
 
 def write_json(
-    path: Path, agents: Sequence[str], scores: Sequence[str], cases: Sequence[Case], trials: Sequence[Trial]
+    path: Path,
+    agents: Sequence[str],
+    scores: Sequence[str],
+    criteria: Mapping[str, str],
+    cases: Sequence[Case],
+    trials: Sequence[Trial],
 ) -> None:
     stored = [
         vars(trial)
@@ -46,7 +51,7 @@ def write_json(
         for trial in trials
     ]
     fields = {"agents": agents, "scores": scores, "cases": list(map(vars, cases)), "trials": stored}
-    write_document(path, _KIND, _VERSION, fields)
+    write_document(path, _KIND, _VERSION, fields | {"criteria": dict(criteria)})
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -54,6 +59,7 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
     data = read_document(path, _KIND, _VERSION, "a report that was saved as .json")
     try:
         agents, scores = tuple(data["agents"]), tuple(data["scores"])
+        criteria = dict(data.get("criteria", {}))
         cases = tuple(Case(**_known(Case, case)) for case in data["cases"])
         trials = tuple(_trial(trial, scores) for trial in data["trials"])
         pairs = {(agent, case.id) for agent in agents for case in cases}
@@ -64,7 +70,7 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         if isinstance(error, KeyError):
             problem = f"it lacks the field {error}"
         raise FormatError(f"The report {path} is damaged: {problem.rstrip('.')}.") from None
-    return {"agents": agents, "scores": scores, "cases": cases, "trials": trials}
+    return {"agents": agents, "scores": scores, "criteria": criteria, "cases": cases, "trials": trials}
 
 
 def _trial(stored: dict[str, Any], scores: Sequence[str]) -> Trial:

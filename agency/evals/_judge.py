@@ -30,6 +30,7 @@ class Judgement:
 class Judge:
     def __init__(self, agent: Agent, rubric: str) -> None:
         self.agent = agent
+        self.criterion = f"the rubric {rubric!r}"
         self._template = RowTemplate(rubric)
 
     def rubric(self, case: Mapping[str, Any]) -> str:

@@ -130,3 +130,16 @@ class Comparison:
         counts = {"not fully scored": self.unscored, "new or changed": self.added, "gone": self.removed}
         notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
         return f"{self.agent} against {self.other}, {self.score}: {said}{figures}{f'; {notes}' * bool(notes)}"
+
+
+def criteria_of(scores: Mapping[str, object]) -> dict[str, str]:
+    """Return what each `judge` or `--expect` goes by. A user's function does not say."""
+    found = {name: getattr(score, "criterion", None) for name, score in scores.items()}
+    return {name: criterion for name, criterion in found.items() if isinstance(criterion, str)}
+
+
+def changed_criterion(earlier: Mapping[str, str], today: Mapping[str, str], score: str) -> str | None:
+    """Say so if a score measures something else than it did, which would pass for a change in the agent."""
+    if score in earlier and score in today and earlier[score] != today[score]:
+        return f"Its score {score!r} went by {earlier[score]}, and this run's goes by {today[score]}."
+    return None

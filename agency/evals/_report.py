@@ -13,7 +13,7 @@ from agency._util.checks import check_number
 from agency.evals._cases import ids_today
 from agency.evals._files import check_path, read_json, write_json, write_table
 from agency.evals._intervals import Estimate, estimate
-from agency.evals._records import Case, Comparison, Trial
+from agency.evals._records import Case, Comparison, Trial, changed_criterion
 from agency.evals._text import MARGIN, summarise
 from agency.evals._trials import total
 
@@ -29,6 +29,7 @@ class Report:
         scores: The scores' names.
         cases: The distinct cases.
         trials: One for each case, agent and repeat, in that order.
+        criteria: By a score's name, the rubric or the column that it goes by, if it is one of ours.
         results: By agent, the `Result` of each trial that began, with its own value and error. Its `index`
             is its place in `cases`. A report from `load` or `only` has none.
     """
@@ -37,6 +38,7 @@ class Report:
     scores: Sequence[str]
     cases: Sequence[Case]
     trials: Sequence[Trial]
+    criteria: Mapping[str, str] = field(default_factory=dict)
     results: Mapping[str, Sequence[Result[Any]]] = field(default_factory=dict, compare=False)
 
     @property
@@ -65,6 +67,8 @@ class Report:
     ) -> Comparison:
         """Compare `a` with `b` on the cases that both have a score for. `b` may be in an earlier report."""
         score, other = score or self.scores[0], baseline or self
+        if (change := changed_criterion(other.criteria, self.criteria, score)) is not None:
+            raise ValueError(f"Cannot compare with the baseline. {change}")
         ids = ids_today(other.cases, self.cases)
         ours = self.by_case(a, score)
         theirs = {ids[case]: value for case, value in other.by_case(b, score).items()}
@@ -177,7 +181,7 @@ class Report:
         """
         suffix = check_path(path := Path(path))
         if suffix == ".json":
-            write_json(path, self.agents, self.scores, self.cases, self.trials)
+            write_json(path, self.agents, self.scores, self.criteria, self.cases, self.trials)
         elif suffix == ".html":
             from agency.evals._page import render  # It loads Jinja.
 

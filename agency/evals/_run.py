@@ -15,7 +15,7 @@ from agency.bulk import BATCH_CONCURRENCY, CONCURRENCY
 from agency.errors import ends_job
 from agency.evals._cases import ReadCases, cells_of
 from agency.evals._judge import Judge
-from agency.evals._records import Grade, Trial
+from agency.evals._records import Grade, Trial, criteria_of
 from agency.evals._report import Report
 from agency.evals._trials import Answerer, Score, answer, grade, total, with_cost
 
@@ -73,6 +73,7 @@ class Run:
         return Report(
             agents=names,
             scores=tuple(self._scores),
+            criteria=criteria_of(self._scores),
             cases=tuple(case for case, _ in self._cases),
             trials=tuple(trials[number] for number in order),
             results={name: [self._results[n] for n in begun if trials[n].agent == name] for name in names},

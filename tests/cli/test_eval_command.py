@@ -287,6 +287,7 @@ def test_a_baseline_of_one_agent_stands_for_another_model(server):
         (BOTH, [*BOTH[:2], "--model", "openai:new"], "no agent 'new'"),
         ([], JUDGE, "Its scores are ['match']"),
         (JUDGE, [], "Its scores are ['match', 'judge']"),
+        (JUDGE, ["--judge", "It is polite.", *JUDGE[2:]], "this run's goes by the rubric 'It is polite.'"),
         (["--limit", "1"], [], "It lacks 7 of this run's 8 cases, the first being case 2"),
         ([], ["--limit", "1"], "This run lacks 7 of its cases"),
         (["--budget", "0"], [], "It is incomplete"),
@@ -298,6 +299,16 @@ def test_a_baseline_that_does_not_match_is_refused_before_any_call(server, then,
     done = run_eval(server, *now, "--baseline", "base.json")
     assert (done.returncode, len(server.requests)) == (1, calls)
     assert message in done.stderr
+
+
+def test_a_baseline_that_expected_another_column_is_refused(server):
+    run_eval(server, "--out", "base.json")
+    done = run_eval(server, "--baseline", "base.json", scores=("--expect", "question"))
+    assert (done.returncode, len(server.requests)) == (1, 8)
+    assert "went by the column 'answer'" in done.stderr
+    run_eval(server, "--out", "other.json", scores=("--expect", "question"))
+    with pytest.raises(ValueError, match="goes by the column 'question'"):
+        Report.load("other.json").comparisons(Report.load("base.json"))
 
 
 def test_ctrl_c_writes_the_answers_so_far_even_if_they_await_the_judge(server):
