@@ -55,8 +55,7 @@ def truncate_to_fit(texts: Sequence[str], limit: int) -> list[str]:
 def passages(text: str) -> list[str]:
     """Split a text into pieces that an embedding model reads whole, at a space where there is one.
 
-    Stored records have the digest of a piece as their id, so the cuts must never move. This also takes linear
-    time on the event loop, where `semantic-text-splitter` takes seconds for a megabyte with no line break.
+    Stored records have the digest of a piece as their id, so the cuts must never move.
     """
     return [piece.strip() for piece in _PASSAGE.findall(text) if not piece.isspace()]
 

@@ -5,7 +5,6 @@ import textwrap
 import zipfile
 
 import pytest
-import semantic_text_splitter
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,23 +66,32 @@ def test_splitting_loses_nothing_but_spaces(text):
     assert "".join("".join(split_at_sentences(text)).split()) == "".join(text.split())
 
 
-@pytest.mark.parametrize("unit", ["x", "word ", "語", " " * 15_000 + "x"], ids=range(4))
-def test_the_splitter_is_given_a_long_text_a_little_at_a_time(unit, monkeypatch):
-    real, lengths = semantic_text_splitter.TextSplitter, []
-
-    class Counting:
-        def __init__(self, size):
-            self.splitter = real(size)
-
-        def chunk_indices(self, text):
-            lengths.append(len(text))
-            return self.splitter.chunk_indices(text)
-
-    monkeypatch.setattr(semantic_text_splitter, "TextSplitter", Counting)
+@pytest.mark.parametrize("unit", ["x", "word ", "語", " " * 15_000 + "x", "\u0301"], ids=range(5))
+def test_a_long_text_with_no_sentences_is_split_too(unit):
     text = unit * (60_000 // len(unit))
-    assert "".join("".join(split_at_sentences(text)).split()) == "".join(text.split())
-    assert max(lengths) <= 10_000
-    assert sum(lengths) < 2 * len(text)
+    passages = split_at_sentences(text)
+    assert "".join("".join(passages).split()) == "".join(text.split())
+    assert max(map(len, passages)) <= 500
+
+
+@pytest.mark.parametrize(
+    ("unit", "gap"),
+    [
+        ("A title\nOne sentence. Another sentence.", "\n\n"),
+        ("A title\r\nOne sentence. Another sentence.", "\r\n\r\n"),
+        ("- An item. More of it", "\n"),
+        ("A sentence of more than six words that\r\nthe next line continues.", " "),
+        ('The rate, e.g. in May, was 3.5 and he said "too high."', " "),
+        ("他说“这个房间可以看到港口，价格是3.5欧元。”", ""),
+        ("कमरे से बंदरगाह दिखता है।", " "),
+        ("harbour", " "),
+        ("e\u0323\u0302", ""),
+    ],
+    ids=range(9),
+)
+def test_a_passage_holds_as_many_whole_units_as_fit(unit, gap):
+    fitting = (500 + len(gap)) // len(unit + gap)
+    assert split_at_sentences(gap.join([unit] * fitting * 3)) == [gap.join([unit] * fitting)] * 3
 
 
 async def test_a_pdf_is_read_and_searched(tmp_path):
