@@ -2,6 +2,7 @@
 
 import io
 import random
+import sys
 
 import pytest
 from PIL import Image
@@ -76,3 +77,12 @@ async def test_a_damaged_or_enormous_image_is_not_sent(tmp_path, monkeypatch):
         assert (await read(tmp_path, data)).text == "Error: a.png begins like an image, but is damaged."
     monkeypatch.setattr("agency.tools.files.images._MOST_PIXELS", 255 * 256)
     assert (await read(tmp_path, whole)).text.endswith("pixels, which is too large.")
+
+
+async def test_without_the_extra_the_model_and_the_user_are_told(tmp_path, monkeypatch, caplog):
+    data = encoded(Image.new("RGB", (30, 20)))
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    result = await read(tmp_path, data)
+    assert result.is_error
+    assert "a.png is an image, and the user has not installed the 'images' extra." in result.text
+    assert "pip install 'agency-llm[images]'" in caplog.text

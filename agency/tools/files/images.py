@@ -1,11 +1,15 @@
 """Making an image file into an attachment that any vendor accepts."""
 
 import io
+import logging
 import re
 from typing import Any
 
-from agency.errors import ToolError
+from agency._util.checks import import_extra
+from agency.errors import MissingExtraError, ToolError
 from agency.messages import Attachment
+
+logger = logging.getLogger(__name__)
 
 LARGEST = 50 * 2**20
 
@@ -24,6 +28,11 @@ def is_image(data: bytes) -> bool:
 
 def shown(path: str, data: bytes) -> list[str | Attachment]:
     """Return a line about the image, and the image. A model without vision gets only the line, and a note."""
+    try:
+        import_extra("PIL", extra="images", feature="Showing an image file")
+    except MissingExtraError as error:
+        logger.warning("%s", error)
+        raise ToolError(f"{path} is an image, and the user has not installed the 'images' extra.") from None
     from PIL import Image
 
     if len(data) > LARGEST:
