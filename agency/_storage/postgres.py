@@ -7,10 +7,11 @@ from agency._util.checks import import_extra
 from agency.errors import AgencyError, FormatError, TransientError
 
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
+CONNECT_TIMEOUT = 5
 
 # A server or a network that has gone away is noticed within seconds. The URL may set other values.
 _DEFAULTS = {
-    "connect_timeout": 5,
+    "connect_timeout": CONNECT_TIMEOUT,
     "tcp_user_timeout": 10_000,
     "keepalives_idle": 5,
     "keepalives_interval": 2,

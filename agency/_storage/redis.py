@@ -1,7 +1,6 @@
 """Connections to Redis, and its failures."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -10,13 +9,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from agency._runtime.event_loops import PerLoop
+from agency._storage.breaker import CircuitBreaker
 from agency._util.checks import import_extra
 from agency.errors import TransientError
 
 REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 
 _TIMEOUT = 3.0
-_COOLDOWN = 3.0
 _CONNECTIONS = 32
 
 
@@ -25,27 +24,25 @@ def redis_options() -> dict[str, Any]:
     return {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry": None}
 
 
-class CircuitBreaker:
-    """Turns Redis's failures into ours. After a timeout it fails at once for a while, so calls do not queue.
+class RedisFailures:
+    """Turns one server's failures into ours.
 
     Attributes:
         where: The server, without its password.
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, redis: ModuleType, url: str) -> None:
         parts = urlsplit(url)
         self.where = f"Redis at {parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._retry_at = 0.0
+        self._redis = redis
+        self._breaker = CircuitBreaker(self.where, timeout=_TIMEOUT)
 
     @contextmanager
-    def guard(self, redis: ModuleType, consequence: str) -> Iterator[None]:
-        if time.monotonic() < self._retry_at:
-            raise TransientError(f"{self.where} is not answering, {consequence}.")
+    def guard(self, consequence: str) -> Iterator[None]:
         try:
-            yield
-        except redis.RedisError as error:
-            if isinstance(error, redis.TimeoutError):
-                self._retry_at = time.monotonic() + _COOLDOWN
+            with self._breaker.guard(consequence):
+                yield
+        except self._redis.RedisError as error:
             raise TransientError(f"{self.where} cannot be used, {consequence}: {error}") from None
 
 
@@ -56,13 +53,13 @@ class AsyncRedis:
         self._redis = import_extra("redis.asyncio", extra="redis", feature=feature)
         self._url = url
         self._consequence = consequence
-        self._breaker = CircuitBreaker(url)
+        self._failures = RedisFailures(self._redis, url)
         self._clients: PerLoop[Any] = PerLoop()
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[Any]:
         async with self._clients.use(partial(_open, self._redis, self._url)) as (client, slots), slots:
-            with self._breaker.guard(self._redis, self._consequence):
+            with self._failures.guard(self._consequence):
                 yield client
 
     async def aclose(self) -> None:

@@ -2,19 +2,19 @@
 
 import asyncio
 import sqlite3
-import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import diskcache
 
 from agency._runtime.worker import WorkerThread
+from agency._storage.breaker import CircuitBreaker
 from agency._storage.private import make_private
 
 _LOCK_TIMEOUT = 5.0
 _LARGEST_ROW = 2**29
+_LOCKED = "since another process holds its lock"
 
 
 class _TextOnly(diskcache.Disk):  # type: ignore[misc]
@@ -45,11 +45,11 @@ class DiskStore:
     """The connections to a cache folder. Every call blocks, and diskcache ties a connection to its thread.
 
     Reads have a thread of their own, so that they do not queue behind a write that waits for SQLite's write
-    lock. Opening a connection needs that lock too, so both threads share one `_LockBreaker`.
+    lock. Opening a connection needs that lock too, so both threads share one circuit breaker.
     """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._breaker = _LockBreaker()
+        self._breaker = CircuitBreaker(f"The cache in {folder}", timeout=_LOCK_TIMEOUT)
         open_cache = partial(_open, folder, max_bytes, self._breaker)
         self._reader = WorkerThread("agency-cache", open_cache)
         self._writer = WorkerThread("agency-cache", open_cache)
@@ -63,35 +63,15 @@ class DiskStore:
 
     async def set(self, key: str, value: str) -> None:
         def write(cache: _Cache) -> None:
-            with self._breaker.guard():
+            with self._breaker.guard(_LOCKED):
                 cache.set(key, value)
 
         await self._writer.run(write)
 
 
-class _LockBreaker:
-    """A circuit breaker: once a write has timed out on the lock, the writes behind it fail at once."""
-
-    def __init__(self) -> None:
-        self._retry_at = 0.0
-
-    @contextmanager
-    def guard(self) -> Iterator[None]:
-        if time.monotonic() < self._retry_at:
-            raise TimeoutError("another process holds the cache's lock")
-        started = time.monotonic()
-        try:
-            yield
-        except (diskcache.Timeout, sqlite3.OperationalError):
-            if time.monotonic() - started > _LOCK_TIMEOUT / 2:
-                self._retry_at = time.monotonic() + _LOCK_TIMEOUT
-            raise
-
-
-def _open(folder: Path, max_bytes: int, breaker: _LockBreaker) -> closing[_Cache]:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def _open(folder: Path, max_bytes: int, breaker: CircuitBreaker) -> closing[_Cache]:
     make_private(path := folder / diskcache.core.DBNAME)
     # diskcache writes its settings as it opens, and would wait a minute for the lock.
-    with breaker.guard(), closing(sqlite3.connect(path, timeout=_LOCK_TIMEOUT)) as database:
+    with breaker.guard(_LOCKED), closing(sqlite3.connect(path, timeout=_LOCK_TIMEOUT)) as database:
         database.execute("BEGIN IMMEDIATE")
     return closing(_Cache(folder, max_bytes))

@@ -3,13 +3,14 @@
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
-from agency._storage.postgres import Postgres
-from agency._storage.redis import CircuitBreaker, redis_options
+from agency._storage.breaker import CircuitBreaker
+from agency._storage.postgres import CONNECT_TIMEOUT, Postgres
+from agency._storage.redis import RedisFailures, redis_options
 from agency._storage.sqlite import connect, transaction
 from agency._util.checks import import_extra
 from agency.errors import AgencyError, TransientError
@@ -56,7 +57,6 @@ WITH edits AS (
 )
 SELECT key FROM edits EXCEPT SELECT key FROM written
 """
-_SLOW_FAILURE = 3.0
 
 
 class Database(Protocol):
@@ -142,13 +142,13 @@ class RedisDatabase:
     def __init__(self, url: str) -> None:
         self._redis = import_extra("redis", extra="redis", feature="A redis:// store")
         self._client = self._redis.Redis.from_url(url, **redis_options())
-        self._breaker = CircuitBreaker(url)
-        self.where = self._breaker.where
+        self._failures = RedisFailures(self._redis, url)
+        self.where = self._failures.where
         self.is_in_doubt = False
 
     def update(self, keys: Sequence[str], edit: Edit) -> Collection[str]:
         self.is_in_doubt = False
-        with self._breaker.guard(self._redis, "so no call is made"):
+        with self._failures.guard("so no call is made"):
             reads = self._client.pipeline(transaction=False).mget([_REDIS_PREFIX + key for key in keys])
             # The server's clock, since the machines of a fleet disagree about the time.
             texts, (seconds, micros) = reads.time().execute()
@@ -161,7 +161,7 @@ class RedisDatabase:
     def read_all(self, prefix: str) -> dict[str, Stored]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", _REDIS_PREFIX + prefix) + "*"
         found: dict[bytes | str, Stored] = {}
-        with self._breaker.guard(self._redis, "so its limits cannot be read"):
+        with self._failures.guard("so its limits cannot be read"):
             cursor = None
             while cursor != 0:
                 cursor, names = self._client.scan(cursor or 0, match=pattern, count=_KEYS_PER_SCAN)
@@ -191,13 +191,13 @@ class PostgresDatabase:
 
     def __init__(self, url: str) -> None:
         self._postgres = Postgres(url, "ledger", 1, _POSTGRES_SCHEMA)
-        self._retry_at = 0.0
         self.where = self._postgres.where
+        self._breaker = CircuitBreaker(self.where, timeout=CONNECT_TIMEOUT)
         self.is_in_doubt = False
 
     def update(self, keys: Sequence[str], edit: Edit) -> Collection[str]:
         self.is_in_doubt = False
-        with self._resting_after_slow_failure():
+        with self._breaker.guard("so no call is made"):
             # Reading also replaces a connection that has died while idle, so the write gets a live one.
             rows = self._postgres.execute_repeatable(_READ_WITH_TIME, [list(keys)])
             edits = [
@@ -220,16 +220,4 @@ class PostgresDatabase:
             return {key for (key,) in self._postgres.execute(_WRITE_IF_UNCHANGED, columns)}
         except TransientError:
             self.is_in_doubt = True
-            raise
-
-    @contextmanager
-    def _resting_after_slow_failure(self) -> Iterator[None]:
-        """After a timeout, fail at once for a while. Otherwise each queued call would wait for its own."""
-        if (started := time.monotonic()) < self._retry_at:
-            raise TransientError(f"{self.where} is not answering, so no call is made.")
-        try:
-            yield
-        except TransientError:
-            if (now := time.monotonic()) > started + _SLOW_FAILURE:
-                self._retry_at = now + _SLOW_FAILURE
             raise
