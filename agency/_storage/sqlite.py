@@ -38,6 +38,14 @@ def connect(path: Path | None, schema: str) -> sqlite3.Connection:
             time.sleep(0.01)
 
 
+def file_id(path: Path) -> int | None:
+    """Return a number that changes when another file takes this path, or None if there is no file."""
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
 @contextmanager
 def transaction(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
     """Take the write lock at once, so that what is read stays true until the commit."""

@@ -1,6 +1,5 @@
 """Azure OpenAI and Microsoft Foundry."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from types import ModuleType
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
 from agency._calls.prices import Prices
+from agency._runtime.threads import in_pool
 from agency._util.checks import check_choice, import_extra
 from agency.client import Request
 from agency.errors import AuthError
@@ -137,7 +137,7 @@ def _token_source(credential: Any, *, dated: bool) -> Callable[[], Awaitable[str
 
     async def token() -> str:
         try:
-            return str(await (provider() if is_async else asyncio.to_thread(provider)))
+            return str(await (provider() if is_async else in_pool(provider)))
         except Exception as error:
             raise AuthError(f"Entra ID gave no token: {error}") from None
 

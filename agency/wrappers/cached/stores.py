@@ -1,6 +1,5 @@
 """Where `Cached` keeps its entries."""
 
-import asyncio
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from urllib.parse import quote
 
 from agency._runtime.event_loops import PerLoop
 from agency._runtime.forks import after_fork
+from agency._runtime.threads import in_pool
 from agency._storage.files import write_atomically
 from agency._storage.redis import REDIS_SCHEMES, AsyncRedis
 from agency._util.checks import check_count
@@ -111,18 +111,14 @@ class Recordings:
     async def get(self, key: str) -> str | None:
         """Return the value, or None if there is none."""
         try:
-            return await asyncio.to_thread(self._file(key).read_text, encoding="utf-8-sig")
+            return await in_pool(lambda: self._file(key).read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
             return None
 
     async def set(self, key: str, value: str) -> None:
         """Store the value."""
         readable = json.dumps(json.loads(value), indent=1, ensure_ascii=False)
-        await asyncio.to_thread(self._write, key, f"{readable}\n")
-
-    def _write(self, key: str, text: str) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(self._file(key), text)
+        await in_pool(lambda: write_atomically(self._file(key), f"{readable}\n"))
 
     def _file(self, key: str) -> Path:
         return self._folder / f"{quote(key, safe='')}.json"

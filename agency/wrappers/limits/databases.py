@@ -11,7 +11,7 @@ from typing import Protocol
 from agency._storage.breaker import CircuitBreaker
 from agency._storage.postgres import CONNECT_TIMEOUT, Postgres
 from agency._storage.redis import RedisFailures, redis_options
-from agency._storage.sqlite import connect, transaction
+from agency._storage.sqlite import connect, file_id, transaction
 from agency._util.checks import import_extra
 from agency.errors import AgencyError, TransientError
 
@@ -90,7 +90,7 @@ class FileDatabase:
         self.where = str(path)
         self._path = path
         self._connection: sqlite3.Connection | None = None
-        self._inode: int | None = None
+        self._file_id: int | None = None
 
     def update(self, keys: Sequence[str], edit: Edit) -> Collection[str]:
         try:
@@ -123,17 +123,11 @@ class FileDatabase:
 
     def _connect(self) -> sqlite3.Connection:
         """Return a connection to the file that is at the path now. An earlier file may have been deleted."""
-        if self._connection is None or self._current_inode() != self._inode:
+        if self._connection is None or file_id(self._path) != self._file_id:
             self.close()
             self._connection = connect(self._path, _SCHEMA)
-            self._inode = self._current_inode()
+            self._file_id = file_id(self._path)
         return self._connection
-
-    def _current_inode(self) -> int | None:
-        try:
-            return self._path.stat().st_ino
-        except FileNotFoundError:
-            return None
 
 
 class RedisDatabase:

@@ -23,11 +23,12 @@ class Log:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        from agency._storage.sqlite import file_id
         from agency.wrappers.logged import tables
 
         self._path = Path(path).expanduser().resolve()
         self._database = tables.open_existing_log(self._path)
-        self._file_id = tables.file_id(self._path)
+        self._file_id = file_id(self._path)
 
     async def turns(
         self,
@@ -117,10 +118,11 @@ class Log:
 
     async def _catch_up(self) -> None:
         """Write what this process has queued, and let go of a file that has been removed or renamed."""
+        from agency._storage.sqlite import file_id
         from agency.wrappers.logged import tables, writer
 
         await writer.flush_writers(self._path)
-        if (found := tables.file_id(self._path)) != self._file_id:
+        if (found := file_id(self._path)) != self._file_id:
             await self._database.aclose()
             self._database, self._file_id = tables.open_existing_log(self._path), found
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from agency._storage.database import Database, open_tables
-from agency._storage.sqlite import empty_wal
+from agency._storage.sqlite import empty_wal, file_id
 from agency.errors import AgencyError
 
 FORMAT, VERSION = "log", 1
@@ -64,14 +64,6 @@ class LogFile:
             if not self._path.exists():
                 for ending in ("-wal", "-shm"):
                     Path(f"{self._path}{ending}").unlink(missing_ok=True)
-
-
-def file_id(path: Path) -> int | None:
-    """Return a number that changes when another file takes this path, or None if there is no file."""
-    try:
-        return path.stat().st_ino
-    except FileNotFoundError:
-        return None
 
 
 def create_log(path: Path) -> None:
