@@ -179,6 +179,14 @@ class ScriptError(AssertionError):
     _ends: _Ends = "job"
 
 
+def newer_format(what: object, found: object, readable: int) -> FormatError:
+    """Return the error for stored data whose version is above the highest that this release reads."""
+    return FormatError(
+        f"{what} has format version {found}, from a newer release; this one reads up to {readable}. "
+        "Upgrade agency-llm."
+    )
+
+
 def ends_turn(error: BaseException) -> bool:
     """Whether an error in a tool is raised to the agent's caller, in place of being shown to the model."""
     return getattr(type(error), "_ends", "call") in ("turn", "job")

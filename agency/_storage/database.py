@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from agency._runtime.worker import WorkerThread
 from agency._storage.sqlite import connect, empty_wal, transaction
-from agency.errors import AgencyError, FormatError
+from agency.errors import AgencyError, newer_format
 
 T = TypeVar("T")
 
@@ -115,10 +115,7 @@ def open_tables(path: Path | None, name: str, version: int, schema: str | None) 
         row = connection.execute("SELECT version FROM formats WHERE name = ?", (name,)).fetchone()
         found = row["version"] if row else version
         if found != version:
-            raise FormatError(
-                f"{path} holds {name} of format version {found}, from a newer release; this one "
-                f"reads up to {version}. Upgrade agency-llm."
-            )
+            raise newer_format(f"{path} ({name})", found, version)
         connection.executescript(schema or "")
     except BaseException:
         connection.close()

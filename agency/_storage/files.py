@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from agency._storage.private import make_private_folder
-from agency.errors import FormatError
+from agency.errors import FormatError, newer_format
 
 # A file that may be written, but whose folder may not be, or that is itself a mount point.
 _CANNOT_REPLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
@@ -190,10 +190,7 @@ def read_document(path: str | os.PathLike[str], kind: str, version: int, expecte
         raise FormatError(f"{path} is not {expected}.")
     found = document.get("version")
     if isinstance(found, int) and found > version:
-        raise FormatError(
-            f"{path} has format version {found}, from a newer release; this one reads up to {version}. "
-            "Upgrade agency-llm."
-        )
+        raise newer_format(path, found, version)
     if found not in range(1, version + 1):
         raise FormatError(f"{path} is damaged: its version is missing or wrong.")
     return document

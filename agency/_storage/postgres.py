@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agency._util.checks import import_extra
-from agency.errors import AgencyError, FormatError, TransientError
+from agency.errors import AgencyError, TransientError, newer_format
 
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 CONNECT_TIMEOUT = 5
@@ -88,10 +88,7 @@ class Postgres:
                     "ON CONFLICT DO NOTHING"
                 )
             if (found := self._stored_version(connection)) != self._version:
-                raise FormatError(
-                    f"{self.where} holds {self._name} of format version {found}, from a newer release; this "
-                    f"one reads up to {self._version}. Upgrade agency-llm."
-                )
+                raise newer_format(f"{self.where} ({self._name})", found, self._version)
         except BaseException:
             connection.close()
             raise

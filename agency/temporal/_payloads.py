@@ -14,7 +14,7 @@ from temporalio.common import RawValue
 from agency import errors
 from agency._util.text import fix_surrogates, shorten
 from agency.client import Usage
-from agency.errors import AgencyError, FormatError, ScriptError, WorkflowSetupError
+from agency.errors import AgencyError, ScriptError, WorkflowSetupError, newer_format
 
 Fields = dict[str, Any]
 
@@ -54,8 +54,8 @@ def encode(
 
 
 def decode(value: RawValue) -> tuple[Fields, list[Fields]]:
-    if int(value.payload.metadata.get(_VERSION_KEY, b"1")) > _VERSION:
-        raise FormatError("A worker with a newer release has written to this workflow. Upgrade agency-llm.")
+    if (found := int(value.payload.metadata.get(_VERSION_KEY, b"1"))) > _VERSION:
+        raise newer_format("What another worker has written to this workflow", found, _VERSION)
     *messages, fields = json.loads(value.payload.data)
     return fields, messages
 

@@ -24,7 +24,7 @@ from temporalio.converter import (
 from agency._runtime.backoff import RetryPolicy
 from agency._storage.database import Database
 from agency._storage.redis import REDIS_SCHEMES, AsyncRedis
-from agency.errors import FormatError, TransientError
+from agency.errors import FormatError, TransientError, newer_format
 from agency.temporal._payloads import SEPARATOR
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class PayloadStore(StorageDriver):
         payloads = []
         for claim in (each.claim_data for each in claims):
             if claim["version"] != _VERSION:
-                raise FormatError("A newer release has stored this payload. Upgrade agency-llm.")
+                raise newer_format("A stored payload", claim["version"], int(_VERSION))
             [index] = await self._read(claim["workflow"], [bytes.fromhex(claim["index"])])
             hashes = [index[start : start + _HASH_BYTES] for start in range(0, len(index), _HASH_BYTES)]
             head, *pieces = await self._read(claim["workflow"], hashes)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pydantic_core
 
-from agency.errors import FormatError
+from agency.errors import FormatError, newer_format
 from agency.wrappers.limits.ledger import State
 
 _VERSION = 2
@@ -30,7 +30,7 @@ class Document:
         try:
             fields = pydantic_core.from_json(text)
             if fields["version"] not in (1, _VERSION):
-                raise FormatError(f"{where} was written by a newer release. Upgrade agency-llm.")
+                raise newer_format(f"The entry {key!r} in {where}", fields["version"], _VERSION)
             document = cls(dict(fields["state"]), int(fields.get("writes", 0)))
         except FormatError:
             raise
