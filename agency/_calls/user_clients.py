@@ -19,6 +19,7 @@ from agency._calls.backend import Stack, describe, experience_of
 from agency._calls.recorder import Recorder
 from agency._calls.scope import EnteredScope, Scope, UserCall, current_scope, record_attempt, recorded
 from agency._calls.sending import make_attempt, release
+from agency._calls.sinks import joined, noting_deltas
 from agency._calls.usage import without_nonsense
 from agency._runtime.workflows import USE_A_DURABLE_CLIENT, in_workflow, refuse_in_workflow
 from agency._util.identity_cache import IdentityCache
@@ -95,10 +96,9 @@ async def _complete_with_users_client(client: Client, request: Request) -> Reply
         stand_in.request = limited
         stand_in.start()
         try:
-            return await _run(client, _noting_text(limited, pieces), call, stack)
+            return await _run(client, noting_deltas(limited, pieces), call, stack)
         except BaseException as error:
-            text, reasoning = "".join(p.text for p in pieces), "".join(p.reasoning for p in pieces)
-            stand_in.received = Delta(text, reasoning=reasoning)
+            stand_in.received = joined(pieces)
             if stack.has_ours and not isinstance(error, AgencyError | TimeoutError | asyncio.CancelledError):
                 _withdraw_stand_in(call)  # The wrapper's own code failed, as a guard does.
             raise
@@ -180,14 +180,3 @@ def _as_asked(request: Request, call: UserCall) -> Request:
     if call.added_limit is not None and request.max_tokens == call.added_limit:
         request = replace(request, max_tokens=None)
     return request
-
-
-def _noting_text(request: Request, pieces: list[Delta]) -> Request:
-    if (sink := request.sink) is None:
-        return request
-
-    async def noting_sink(delta: Delta) -> None:
-        pieces.append(delta)
-        await sink(delta)
-
-    return replace(request, sink=noting_sink)

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, replace
 
 from agency._calls.backend import Stack, describe
-from agency._calls.retries import SinkTracker
 from agency._calls.scope import changed_scope, current_scope
+from agency._calls.sinks import SinkTracker
 from agency._calls.user_clients import complete_and_record, records_attempts
 from agency._util.checks import check_client, check_number
 from agency.client import Client, Reply, Request

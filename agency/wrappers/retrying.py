@@ -3,9 +3,10 @@
 import time
 
 from agency._calls.backend import Stack
-from agency._calls.retries import SinkTracker, report_retry
+from agency._calls.retries import report_retry
 from agency._calls.scope import changed_scope, current_scope
 from agency._calls.sending import can_pause_for
+from agency._calls.sinks import SinkTracker
 from agency._calls.user_clients import complete_and_record, records_attempts
 from agency._runtime.backoff import RetryPolicy
 from agency._util.checks import check_count, check_number

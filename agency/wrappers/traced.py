@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +9,7 @@ import pydantic_core
 
 from agency._calls.backend import Backend, Stack, describe
 from agency._calls.scope import recorded
+from agency._calls.sinks import joined, noting_deltas
 from agency._calls.tracing import Tracer, provider_name
 from agency._calls.user_clients import complete_and_record, records_attempts
 from agency._util.fields import without_unset
@@ -58,15 +58,15 @@ class Traced(Wrapper):
         asked = _destination(first, model) | _options(request)
         with self._tracer.span("chat", model, asked) as span, recorded() as recorder:
             with_content = self._tracer.content and span.is_recording()
-            streamed: list[str] = []
+            streamed: list[Delta] = []
             if with_content:
                 span.set_attributes(_content(request))
-                request = _noting_text(request, streamed)
+                request = noting_deltas(request, streamed)
             try:
                 reply = await complete_and_record(self.client, request)
             except BaseException as error:
                 partial = error.partial if isinstance(error, IncompleteReplyError) else ""
-                if with_content and (text := partial or "".join(streamed)):
+                if with_content and (text := partial or joined(streamed).text):
                     span.set_attributes(_output(Message("assistant", text), "error"))
                 raise
             finally:
@@ -128,24 +128,6 @@ def _definition(tool: ToolSpec) -> dict[str, Any]:
         "description": tool.description,
         "parameters": dict(tool.schema),
     }
-
-
-def _noting_text(request: Request, pieces: list[str]) -> Request:
-    """Return the request with a sink that also keeps the text of the latest attempt in `pieces`."""
-    sink, restart = request.sink, request.restart
-    if sink is None:
-        return request
-
-    async def noting_sink(delta: Delta) -> None:
-        pieces.append(delta.text)
-        await sink(delta)
-
-    def noting_restart() -> None:
-        pieces.clear()
-        if restart is not None:
-            restart()
-
-    return replace(request, sink=noting_sink, restart=restart and noting_restart)
 
 
 def _output(message: Message, finish_reason: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from agency._calls.sinks import joined
 from agency._calls.usage import read_count, tier_in
 from agency.client import Delta, Finish, Request
 from agency.errors import RequestError, TransientError
@@ -71,7 +72,7 @@ class Reader(BaseReader):
         delta = None
         for part in (candidate.get("content") or {}).get("parts") or ():
             if (more := self._take_part(part)) is not None:
-                delta = more if delta is None else _joined(delta, more)
+                delta = more if delta is None else joined([delta, more])
         if "groundingMetadata" in candidate:
             grounding = object_in(candidate, "groundingMetadata")
             self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
@@ -134,10 +135,6 @@ class Reader(BaseReader):
             web_searches=searches,
         )
         self.usage_is_final = self.complete and bool(self.usage.input_tokens)
-
-
-def _joined(first: Delta, second: Delta) -> Delta:
-    return Delta(first.text + second.text, reasoning=first.reasoning + second.reasoning)
 
 
 def _is_unsigned_text(part: Json) -> bool:
