@@ -98,6 +98,10 @@ def attachment_note(attachment: Attachment) -> str:
     return f"[not shown: {attachment.media_type}, {len(attachment.data)} bytes]"
 
 
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{base64.b64encode(attachment.data).decode()}"
+
+
 def _media_type_of(data: bytes) -> str | None:
     return next((name for name, signature in _SIGNATURES.items() if signature.match(data)), None)
 
@@ -202,11 +206,8 @@ class Message(Stored):
         if not self.text.isascii():
             object.__setattr__(self, "text", fix_surrogates(self.text))
         lists = self.attachments, self.tool_calls, self.citations
-        if lists != ((), (), ()) or (self.reasoning, self.provider_data, self.agent_data) != (
-            None,
-            None,
-            None,
-        ):
+        optional = self.reasoning, self.provider_data, self.agent_data
+        if lists != ((), (), ()) or optional != (None, None, None):
             self._check_other_fields()
 
     def _check_other_fields(self) -> None:

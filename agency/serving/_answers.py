@@ -37,7 +37,7 @@ from agency._turn.teams.progress import (
     unanswered,
 )
 from agency.events import Event
-from agency.messages import STEERING, Attachment, Message, ToolCall
+from agency.messages import STEERING, Attachment, Message, ToolCall, data_url
 
 ChatEvent = dict[str, Any]
 
@@ -194,8 +194,7 @@ def end(outcome: str, error: str | None = None) -> ChatEvent:
 
 
 def shown_file(attachment: Attachment) -> dict[str, str]:
-    url = f"data:{attachment.media_type};base64,{attachment.to_dict()['data']}"
-    return {"mediaType": attachment.media_type, "url": url}
+    return {"mediaType": attachment.media_type, "url": data_url(attachment)}
 
 
 def strict_json(text: str) -> Any:

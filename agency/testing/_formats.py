@@ -7,8 +7,8 @@ from typing import Any
 
 from agency._util.fields import without_unset
 from agency.client import Reply
-from agency.messages import Citation, ToolCall
-from agency.providers._wire.common import Json, data_url
+from agency.messages import Citation, ToolCall, data_url
+from agency.providers._wire.common import Json
 from agency.testing.steps import Fault, ScriptedAnswer
 
 # Each format's words for a reply's `finish`.

@@ -1,6 +1,7 @@
 """What the formats share in writing a request, and in reading the optional fields of a reply."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,15 @@ from agency._schemas.loose_json import parse_arguments
 from agency._util.nesting import is_text_too_deep
 from agency.client import Effort, HostedTool, Request, ToolSpec
 from agency.errors import RequestError
-from agency.messages import Attachment, Message
+from agency.messages import Message
 from agency.providers._wire.target import Target
 
 Json = dict[str, Any]
 
 EMPTY_RESULT = "(no output)"
 IMAGE_NOTE = "(An image was shown here.)"
+
+_GPT_VERSION = re.compile(r"\bgpt-(\d)(?:\.(\d+))?\b")  # Azure's "gpt-35" is no version 35.
 
 
 def function_tools(request: Request) -> list[ToolSpec]:
@@ -92,8 +95,10 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def data_url(attachment: Attachment) -> str:
-    return f"data:{attachment.media_type};base64,{attachment.to_dict()['data']}"
+def gpt_version(model: str | None) -> tuple[int, int]:
+    """Return the version in the name of a GPT model, such as (5, 4), or (0, 0) for any other name."""
+    found = _GPT_VERSION.search(model or "")
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def object_in(fields: Json, name: str) -> Json:

@@ -3,14 +3,13 @@
 Where a server has no means for that, found tools are sent after the other tools, and need no code here.
 """
 
-import re
 from dataclasses import replace
 
 from agency._calls.found_tools import is_search, names_found
 from agency.client import Request, ToolSpec
+from agency.providers._wire.common import gpt_version
 from agency.providers._wire.target import Target
 
-_GPT_VERSION = re.compile(r"\bgpt-(\d)(?:\.(\d+))?\b")  # Azure's "gpt-35" is no version 35.
 _FIRST_GPT = (5, 4)
 
 
@@ -21,9 +20,7 @@ def loads_in_place(request: Request, target: Target) -> bool:
 
 def gpt_loads_in_place(request: Request, target: Target) -> bool:
     """OpenAI documents these means from GPT-5.4 on. An older model might ignore them without an error."""
-    if not loads_in_place(request, target) or not (version := _GPT_VERSION.search(request.model or "")):
-        return False
-    return (int(version[1]), int(version[2] or 0)) >= _FIRST_GPT
+    return loads_in_place(request, target) and gpt_version(request.model) >= _FIRST_GPT
 
 
 def split_found(request: Request) -> tuple[Request, dict[str, ToolSpec]]:

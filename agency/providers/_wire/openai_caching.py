@@ -1,15 +1,12 @@
 """Steering the prompt cache in OpenAI's two formats: OpenAI's own, and Claude's behind a router."""
 
-import re
-
 from agency._util.text import digest
 from agency.client import Request
 from agency.messages import is_instruction
-from agency.providers._wire.common import Json, has_field
+from agency.providers._wire.common import Json, gpt_version, has_field
 from agency.providers._wire.forecast import Block, Forecast, prefixes_of
 from agency.providers._wire.target import Target
 
-_GPT_VERSION = re.compile(r"\bgpt-(\d+)(?:\.(\d+))?\b")
 _FIRST_WITH_BREAKPOINTS = (5, 6)
 _KEYS_PER_AGENT = 8
 _BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
@@ -19,8 +16,7 @@ _CLAUDE_MARK = {"cache_control": {"type": "ephemeral"}}
 def openai_cache_fields(entries: list[Json], request: Request, text_type: str) -> Json:
     """Return the body's fields for OpenAI's own cache, and add breakpoints to the entries of the history."""
     has_history = any(message.role == "assistant" for message in request.messages)
-    version = _GPT_VERSION.search(request.model or "")
-    if version is None or (int(version[1]), int(version[2] or 0)) < _FIRST_WITH_BREAKPOINTS:
+    if gpt_version(request.model) < _FIRST_WITH_BREAKPOINTS:
         # A key serves about 15 requests a minute on these models, so conversations are spread over several.
         return {"prompt_cache_key": _cache_key(request, spread=has_history)}
 

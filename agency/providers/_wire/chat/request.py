@@ -6,13 +6,12 @@ from dataclasses import replace
 from agency._util.fields import without_unset
 from agency._util.text import digest
 from agency.client import Request, ToolSpec
-from agency.messages import Attachment, Message
+from agency.messages import Attachment, Message, data_url
 from agency.providers._wire import replay
 from agency.providers._wire.common import (
     EMPTY_RESULT,
     Json,
     arguments_text,
-    data_url,
     effort_for,
     function_tools,
     hosted_tools,

@@ -4,13 +4,12 @@ from agency._calls.found_tools import is_search, names_found
 from agency._util.fields import without_unset
 from agency.client import Request, ToolSpec
 from agency.errors import RequestError
-from agency.messages import Attachment, Message
+from agency.messages import Attachment, Message, data_url
 from agency.providers._wire import replay
 from agency.providers._wire.common import (
     EMPTY_RESULT,
     Json,
     arguments_text,
-    data_url,
     effort_for,
     function_tools,
     hosted_tools,
