@@ -21,6 +21,7 @@ class ReplyLimit:
         tokens: The limit on one reply.
         thinking: The tokens of it that `params` set aside for thinking.
         choices: How many replies the request asks for.
+        is_withheld: Whether the client is not told of it, and so may write more.
         is_reserved: Whether a budget has reserved for `tokens`.
         cut_by: The name of the budget that lowered it last.
     """
@@ -38,6 +39,7 @@ class ReplyLimit:
         self.tokens = asked or self.default or LONGEST_REPLY
         self.thinking = thinking_budget(params)
         self.choices = backend.choices(request)
+        self.is_withheld = backend.is_limit_withheld
         self.is_reserved = False
         self.cut_by: str | None = None
         if not self.is_asked:

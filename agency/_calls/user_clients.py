@@ -103,7 +103,11 @@ async def _complete_with_users_client(client: Client, request: Request) -> Reply
                 _withdraw_stand_in(call)  # The wrapper's own code failed, as a guard does.
             raise
 
-    backend = stack.backend._replace(is_ours=False, model_limits=experience.model_limits)
+    backend = stack.backend._replace(
+        is_ours=False,
+        model_limits=experience.model_limits,
+        is_limit_withheld=stack.has_ours and not experience.has_asked_a_model,
+    )
     return await make_attempt(backend, request, send)
 
 

@@ -345,6 +345,19 @@ async def test_a_wrapper_that_has_answered_with_its_own_model_is_sent_the_budget
     assert 4000 < sum(written) <= 5000
 
 
+async def test_a_wrapper_s_first_own_answers_stay_within_the_budget_though_they_come_together(server):
+    class Router(Passing):
+        async def complete(self, request):
+            await asyncio.sleep(0.01)
+            written.append(min(request.max_tokens or 12_000, 12_000))
+            return said("Own.", usage=Usage(1, written[-1]))
+
+    written = []
+    async with Budget(Router(provider("openai-chat", server.url)), tokens=100_000) as budget:
+        await asyncio.gather(*(budget.complete(ask()) for _ in range(30)), return_exceptions=True)
+    assert 90_000 < sum(written) <= 100_000
+
+
 async def test_a_call_that_a_wrapper_starts_as_it_returns_is_under_the_budget():
     class Auditing(Passing):
         async def complete(self, request):

@@ -14,7 +14,10 @@ def least(limit: ReplyLimit) -> int:
 
 def enough(limit: ReplyLimit) -> int:
     """Return the tokens without which the call waits for those in flight."""
-    return limit.tokens if limit.is_asked else min(limit.tokens, limit.thinking + _SMALLEST_SHARE)
+    if limit.is_asked:
+        return limit.tokens
+    # Nothing would stop such a reply at a small share, so room for a long reply is reserved.
+    return min(limit.tokens, _SMALL_MAXIMUM if limit.is_withheld else limit.thinking + _SMALLEST_SHARE)
 
 
 def share(limit: ReplyLimit, affordable: float, calls: float) -> int:
