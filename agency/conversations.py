@@ -6,13 +6,16 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from agency._calls.backend import describe
 from agency._runtime.event_loops import finish_despite_cancellation
 from agency._runtime.workflows import new_id
 from agency._util.checks import check_count, check_number
 from agency._util.text import digest
 from agency.agent import Agent
 from agency.errors import AgencyError, BusyError
+from agency.memory.vector import erase_passages
 from agency.messages import Message
+from agency.wrappers.logged.log import delete_from_logs
 
 if TYPE_CHECKING:
     from agency._conversations.holder import Holder
@@ -23,6 +26,7 @@ _LIST = """
 SELECT id, title, updated, usd FROM agency_conversations
 WHERE owner = ? AND length > 0 AND updated < ? ORDER BY updated DESC LIMIT ?
 """
+_BRANCH = "SELECT branch FROM agency_conversations WHERE key = ?"
 _MESSAGES = "SELECT part, position, message FROM agency_messages WHERE conversation = ? AND part <> ?"
 _MESSAGE = (
     "SELECT part, position, message FROM agency_messages WHERE conversation = ? AND part = ? AND id = ?"
@@ -130,6 +134,14 @@ class Conversations:
                 error.add_note(f"The conversation was not saved as it ended: {unsaved}")
             raise
         await finish_despite_cancellation(claims[0].release())
+
+    async def _erase(self, agent: Agent, id: str, user: str) -> None:
+        """Delete a conversation, with the copies that the agent's memory and logs have of its messages."""
+        # The passages go first, since only the conversation's row tells which they are.
+        for (branch,) in await self._database.query(_BRANCH, key_of(id, user)):
+            await erase_passages(agent.config.memory, branch)
+        await self.delete(id, user=user)
+        await delete_from_logs(describe(agent.config.client).logs, user=user, conversation=id)
 
     async def _message(self, id: str, user: str, message_id: str) -> Message | None:
         """Return the message whose `agent_data` has this id, without reading the others."""

@@ -385,24 +385,31 @@ async def test_rewinding_takes_back_later_messages_and_what_a_memory_made_of_the
 
 async def test_a_message_that_was_taken_back_is_not_recalled(chats):
     class Store:
-        records = ()
+        kept = ()
 
         async def add(self, records):
-            self.records += tuple(records)
+            self.kept += tuple(records)
+
+        async def records(self, scope):
+            return [record for record in self.kept if record.scope == scope]
 
         async def search(self, _question, *, scope, **_):
-            return [replace(record, score=1.0) for record in self.records if record.scope == scope]
+            return [replace(record, score=1.0) for record in await self.records(scope)]
+
+        async def delete(self, ids, *, scope):
+            self.kept = tuple(r for r in self.kept if not (r.scope == scope and r.id in ids))
 
     agent = clerk(memory=VectorMemory(store := Store(), 400, recall=50))
     for text in ("I like tea.", "I am in Oslo.", *["Some filling. " * 10] * 10):
         await say(chats, agent, text)
-    assert "Oslo" in str(store.records)
+    assert "Oslo" in str(store.kept)
     async with chats._hold(agent, "c", "") as holder:
         await holder.rewind(2, Message("user", "I am in Bergen."))
         await holder.agent.respond()
     await say(chats, agent, "Where am I?")
     assert ["Oslo" in str(request) for request in agent.config.client.requests[-2:]] == [False, False]
     assert "I like tea." in last_sent(agent)
+    assert "Oslo" not in str(store.kept)
 
 
 async def test_an_approval_from_before_a_rewind_reaches_no_later_call(chats):

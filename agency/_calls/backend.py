@@ -63,7 +63,7 @@ class Backend(NamedTuple):
         limit_params: The fields of `params` that limit a reply. A dot leads into an object.
         choices_param: The field that asks for several replies at once.
         default_max_tokens: What the provider sends for a request with no limit, if the format needs one.
-        is_limit_withheld: Whether it is a user's wrapper that is not told of the limit that a budget reserves.
+        is_limit_withheld: Whether it is a user's wrapper that is not sent a budget's limit.
         throttles_by_limit: Whether the vendor counts a reply's whole limit against the account's rate limit.
         caches_for_an_hour: Whether input may be written to the vendor's cache at the higher, hourly price.
         tenant: Tells whose a request is, so that a stored reply goes to nobody else.

@@ -18,6 +18,7 @@ from agency._turn.teams.progress import waited_ids
 from agency._util.text import one_line, printable
 from agency.agent import Agent
 from agency.errors import AgencyError, BusyError, TransientError
+from agency.memory.vector import erase_passages
 from agency.messages import STEERING, Message
 
 logger = logging.getLogger(__name__)
@@ -161,8 +162,9 @@ class Holder:
             await self._database.query(statement, self.claim.key, self.claim.holder)
 
     async def _start_new_branch(self) -> None:
-        """Stop a `VectorMemory` from recalling what was taken back. It stores the other messages again."""
+        """Have a `VectorMemory` forget what was taken back. It stores the other messages again."""
         await self.save()  # Until the whole history is the working one, its recall needs the old branch.
+        await erase_passages(self.agent.config.memory, self.agent.config.branch)
         branch = new_id()
         await self._database.query(_SET_BRANCH, branch, self.claim.key, self.claim.holder)
         self.agent._config = replace(self.agent.config, branch=branch)  # noqa: SLF001

@@ -97,6 +97,13 @@ class VectorMemory:
         return sorted(new.values(), key=lambda record: -record.score)[: self._recall]
 
 
+async def erase_passages(memory: object, branch: str) -> None:
+    """If the memory is a `VectorMemory`, delete what it has stored of a conversation's branch."""
+    if isinstance(memory, VectorMemory):
+        store = memory._store  # noqa: SLF001
+        await store.delete([record.id for record in await store.records(branch)], scope=branch)
+
+
 def _records(messages: Sequence[Message], scope: str) -> list["Record"]:
     from agency.vectors import Record  # Loads numpy, which `import agency` does not.
 

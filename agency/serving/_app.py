@@ -12,7 +12,6 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from agency._calls.backend import describe
 from agency._runtime.event_loops import PerLoop, call_and_await
 from agency._util.checks import check_callable, check_count, check_number
 from agency.agent import Agent
@@ -25,7 +24,6 @@ from agency.serving._relay import Feed
 from agency.serving._requests import ChatRequest, Refusal, checked_id, read
 from agency.serving._runs import AgentFor, Chat, Runs
 from agency.serving._screen import Screen
-from agency.wrappers.logged.log import delete_from_logs
 
 logger = logging.getLogger(__name__)
 
@@ -207,9 +205,8 @@ class ChatApp:
 
     async def _delete(self, request: Request) -> Response:
         chat = await self._chat(request)
-        await self._conversations.delete(chat.id, user=chat.user)
         agent = await call_and_await(self._agent_for, chat.user)
-        await delete_from_logs(describe(agent.config.client).logs, user=chat.user, conversation=chat.id)
+        await self._conversations._erase(agent, chat.id, chat.user)  # noqa: SLF001
         return Response(status_code=204)
 
     async def _cancel(self, request: Request) -> Response:

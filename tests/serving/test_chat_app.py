@@ -26,10 +26,12 @@ from agency import (
     RequestError,
     ToolCall,
     TransientError,
+    VectorMemory,
 )
 from agency.serving import _relay, _runs, chat_app
 from agency.testing import ScriptedClient
 from agency.tools import Sandbox
+from agency.vectors import SQLiteStore
 
 from support.chat import chunks_of, decided, of_type, post, send, text_of, user_says
 from support.chat_worker import Shop, call, script, signed_in
@@ -842,3 +844,25 @@ async def test_deleting_a_conversation_erases_it_from_the_log(tmp_path):
         await running
     async with agent.config.client, Log(tmp_path / "turns.db") as log:
         assert [(turn.user, turn.conversation) for turn in await log.turns()] == [("alice", "other")]
+
+
+async def test_deleting_a_conversation_erases_its_passages_from_a_vector_memory(tmp_path):
+    class Lengths:
+        model = "lengths"
+
+        async def embed(self, texts):
+            return [[1.0, len(text)] for text in texts]
+
+    async def stored():
+        return " ".join(record.text for record in await store.records())
+
+    store = SQLiteStore(":memory:", embedder=Lengths())
+    agent = Agent("clerk", client=ScriptedClient(default="Yes. " * 30), memory=VectorMemory(store, 100))
+    async with Worker(agent, tmp_path / "chats.db") as http, http.app.lifespan():
+        for chat, text in (("other", "Hello"), ("c", "Private")):
+            for number in range(3):
+                await send(http, chat, user_says(text, f"m{number}"))
+        assert "Private" in await stored()
+        assert (await http.delete("/conversations/c")).status_code == 204
+        assert "Private" not in await stored()
+        assert "Hello" in await stored()

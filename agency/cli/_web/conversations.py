@@ -21,7 +21,6 @@ from agency.cli._web.migration import migrate
 from agency.cli._web.run import Run
 from agency.cli._web.store import Listed, Store
 from agency.cli._web.systems import Systems
-from agency.wrappers.logged.log import delete_from_logs
 
 _LONGEST_TITLE = 80
 _MOST_IDLE = 4  # Conversations that stay in memory with no run, since a page may be polling them.
@@ -115,8 +114,7 @@ class Chats:
             conversation = _found(await self._load(id))
             if run := self._runs.pop(id, None):  # Another tab may have started this one meanwhile.
                 await run.stop("cancelled")
-            await self.systems.histories.conversations.delete(id)
-            await delete_from_logs(self.systems.logs, user="", conversation=id)
+            await self.systems.erase_history(id)
             await self._store.delete(id)
             del self._loaded[id]
             await in_thread(lambda: shutil.rmtree(self.systems.folder_of(conversation), ignore_errors=True))

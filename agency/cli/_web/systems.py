@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Protocol
 
 from agency import Agent, Decline, Event, Message, Paused, Tool, ToolCall, Usage
-from agency._calls.backend import describe
 from agency._calls.left_out import model_name
 from agency._calls.scope import current_scope, limited_by
 from agency._turn.reporting import combine_handlers
@@ -38,6 +37,7 @@ from agency.cli._web.conversation import Conversation
 from agency.cli._web.histories import Histories, Person
 from agency.providers import LocalEmbedder
 from agency.systems import Microagents, Outcome, Program, Programs, TaskLoop
+from agency.wrappers.logged.log import delete_from_logs
 
 # Each system, and the name of the agent at the root of its events.
 ROOT_NAMES = {
@@ -98,7 +98,6 @@ class Systems:
             **{name: getattr(agent.config, name) for name in _MODEL_OPTIONS},
         )
         self._limits = current_scope().limits  # The server starts each request in an empty context.
-        self.logs = [*describe(agent.config.client).logs, *filter(None, [arguments.log])]
         self.histories = histories
         self.model = model_name(agent.config)
         self.labels = {name: name for name in ROOT_NAMES} | ({"Agent": agent.name} if arguments.agent else {})
@@ -127,6 +126,11 @@ class Systems:
 
     async def programs_database(self) -> str:
         return await programs_database(self._arguments.workspace or DEFAULT_WORKSPACE, is_a_run=False)
+
+    async def erase_history(self, id: str) -> None:
+        """Delete a conversation's messages, with their copies in the agent's memory and in the logs."""
+        await self.histories.conversations._erase(self._plain, id, "")  # noqa: SLF001
+        await delete_from_logs(filter(None, [self._arguments.log]), user="", conversation=id)
 
     def folder_of(self, conversation: Conversation) -> Path:
         """Return the folder that is deleted with a conversation."""
