@@ -324,7 +324,7 @@ def test_batches(manual):
     page = "docs/batches.md"
     run = manual.run_page(page, *by_question({"Good day.": "Bonjour.", "Thank you.": "Merci."}))
     assert sorted(run.out.splitlines()) == shown(page).splitlines()
-    assert [body["max_output_tokens"] for body in run.bodies] == [500, 500]
+    assert ["Translate each message into French." in json.dumps(body) for body in run.bodies] == [True, True]
     assert b"Bonjour." in b"".join(file.read_bytes() for file in Path("state").glob("batches.db*"))
 
 
