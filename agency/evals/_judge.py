@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agency import Agent
+from agency._calls.left_out import model_name
 from agency.evals._cases import Cells, answer_as_json
 from agency.evals._records import Grade
 from agency.tables._cells import TableRow, prompt_values
@@ -30,7 +31,8 @@ class Judgement:
 class Judge:
     def __init__(self, agent: Agent, rubric: str) -> None:
         self.agent = agent
-        self.criterion = f"the rubric {rubric!r}"
+        model = model_name(agent.config)  # It is empty for a client of the user's own that names none.
+        self.criterion = f"the rubric {rubric!r}" + (f" as judged by {model!r}" if model else "")
         self._template = RowTemplate(rubric)
 
     def rubric(self, case: Mapping[str, Any]) -> str:

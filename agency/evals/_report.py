@@ -29,7 +29,7 @@ class Report:
         scores: The scores' names.
         cases: The distinct cases.
         trials: One for each case, agent and repeat, in that order.
-        criteria: By a score's name, the rubric or the column that it goes by, if it is one of ours.
+        criteria: By a score's name, a `judge`'s rubric and model, or the column of `--expect`.
         results: By agent, the `Result` of each trial that began, with its own value and error. Its `index`
             is its place in `cases`. A report from `load` or `only` has none.
     """

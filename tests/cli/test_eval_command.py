@@ -288,6 +288,7 @@ def test_a_baseline_of_one_agent_stands_for_another_model(server):
         ([], JUDGE, "Its scores are ['match']"),
         (JUDGE, [], "Its scores are ['match', 'judge']"),
         (JUDGE, ["--judge", "It is polite.", *JUDGE[2:]], "this run's goes by the rubric 'It is polite.'"),
+        (JUDGE, [*JUDGE[:3], f"openai:{GOOD}"], "as judged by 'gpt-4o', and this run's"),
         (["--limit", "1"], [], "It lacks 7 of this run's 8 cases, the first being case 2"),
         ([], ["--limit", "1"], "This run lacks 7 of its cases"),
         (["--budget", "0"], [], "It is incomplete"),
