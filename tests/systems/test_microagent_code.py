@@ -145,6 +145,15 @@ async def test_a_starter_keeps_its_tested_sample_and_deleting_it_deletes_its_cod
         assert database.execute("SELECT * FROM microagent_code").fetchall() == []
 
 
+async def test_a_deleted_agent_leaves_none_of_its_requests_values_on_disk(team, tmp_path):
+    system, _ = team(delegate("Find Ms Private."), "Count.", run("len('Ms Private')"), DONE, PASS, DONE)
+    await system.run("Go.")
+    [agent] = await system.agents()
+    assert "Ms Private" in agent.code
+    await system.delete(agent.id)
+    assert [file.name for file in tmp_path.glob("a.db*") if b"Ms Private" in file.read_bytes()] == []
+
+
 def keep(*snippets):
     def fetch(url: str) -> str:
         return url

@@ -134,7 +134,7 @@ class Microagents(System):
         return await self._store.all()
 
     async def delete(self, id: str) -> None:
-        """Remove an agent, and all that it created. An unknown id is ignored."""
+        """Erase an agent, and all that it created. An unknown id is ignored."""
         await self._store.delete(id)
 
     def _remember(self, prime: AgentRun, outcome: Outcome | None) -> None:

@@ -139,6 +139,7 @@ class MicroagentStore:
             connection.execute("DELETE FROM microagent_code WHERE id NOT IN (SELECT id FROM microagents)")
 
         await self._database.write(delete)
+        await self._database.erase_deleted()  # An agent's code and last request may hold a user's data.
 
 
 @cache
