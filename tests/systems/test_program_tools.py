@@ -36,6 +36,24 @@ def test_every_tool_of_the_original_is_known_by_each_of_its_names():
     assert interpreting(chain(*map(action, names.split())))
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_removed"),
+    [("--force", False), ("-f --verbose", False), ("--recursive", True), ("-f -R", True)],
+)
+async def test_rm_removes_a_folder_only_when_told_to_recurse(tmp_path, flags, is_removed):
+    await results(writing("notes/a.txt", "A"), *shell(f"rm {flags} notes"), workspace=tmp_path)
+    assert (tmp_path / "notes/a.txt").exists() != is_removed
+
+
+@pytest.mark.parametrize(("given", "total"), [("null", "3"), (json.dumps('{"a": 5}'), "7")])
+async def test_a_literal_input_that_a_tool_reads_loosely_is_traced(given, total):
+    def add(a: int = 1, b: int = 2) -> int:
+        return a + b
+
+    [found] = await results(action("add", given), tools=[add])
+    assert found["observation"] == total
+
+
 async def test_files_are_written_appended_to_and_read_in_pages(tmp_path):
     files = [{"filename": "b.txt", "content": "B"}, {"filename": "~/c.txt", "content": "C"}]
     found = await results(

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import posixpath
+import re
 import shlex
 import shutil
 import tempfile
@@ -111,7 +112,6 @@ class Workspace(Files):
     def shell(self, command: str, directory: str) -> tuple[str, str]:
         """Run one command. Return what it printed, and the working directory after it."""
         name, *words = _split(command)
-        flags = "".join(word for word in words if word.startswith("-"))
         paths = [locate(word, directory) for word in words if not word.startswith("-")]
         match name, paths:
             case "pwd", []:
@@ -131,8 +131,9 @@ class Workspace(Files):
             case "mv", [source, target]:
                 self._move(source, target)
             case "rm", [_, *_]:
+                is_recursive = any(re.fullmatch(r"--recursive|-\w*[rR]\w*", word) for word in words)
                 for path in paths:
-                    self._remove(path, folders="r" in flags.lower())
+                    self._remove(path, folders=is_recursive)
             case _:
                 raise ToolError(
                     f"Cannot run {command!r}. Use one of {_COMMANDS}, with the paths that it needs."

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from agency import Agent, ContextOverflowError, Event, MemoryLimitError, StepLimitError, Tool, ToolError
 from agency._runtime.threads import in_thread
+from agency._schemas.loose_json import parse_arguments
 from agency._storage.database import file_or_none
 from agency._storage.private import make_private_folder
 from agency._util.text import fix_surrogates, shorten
@@ -265,7 +266,7 @@ class Interpreter(System):
             if method is None:
                 what, about = f"the result of {tool.name}", f"{state.objective} {node.purpose}"
                 result = await state.run.fit(what, [as_text(fields)], tool.max_chars, about=about)
-                return json.loads(arguments) | {"observation": "".join(result)}, fields
+                return (parse_arguments(arguments) or {}) | {"observation": "".join(result)}, fields
         return fields, next(iter(fields.values())) if fields and len(fields) == 1 else fields or ""
 
     async def _arguments(self, state: State, program: Program, node: Node, tool: Tool) -> str:
