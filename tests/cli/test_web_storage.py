@@ -164,11 +164,12 @@ async def test_a_deleted_conversation_leaves_no_text_on_disk(server, start, tmp_
         assert not on_disk()  # The server still runs, and could be killed.
 
 
-async def test_a_deleted_conversation_is_erased_from_the_log(server, start, tmp_path):
-    server.add("Kept.", "Noted.")
+@pytest.mark.parametrize("system", ["Agent", "ReAct"])
+async def test_a_deleted_conversation_is_erased_from_the_log(server, start, system):
+    server.add("Kept.", "Final Answer: Noted.")
     async with start("--log", "turns.db") as chats:
         await ask(chats, B, "Hello.", "Agent")
-        await ask(chats, C, "Secret.", "Agent")
+        await ask(chats, C, "Secret.", system)
         await chats.delete(C)
         async with Log("turns.db") as log:
             assert [turn.conversation for turn in await log.turns()] == [B]

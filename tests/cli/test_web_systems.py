@@ -1,21 +1,23 @@
 """Going on with a system's work in the web page, and what its panels say. The server needs no process."""
 
 import asyncio
+import shlex
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from agency import BusyError, Event
+from agency import Agent, BusyError, Event, Tool
 from agency.cli._main import parse_arguments
 from agency.cli._web import histories, systems
 from agency.cli._web.attachments import Upload
 from agency.cli._web.conversations import open_chats
 from agency.cli._web.panels import panel
 from agency.cli._web.stored import delete_item, stored_items
-from agency.testing import Fault
+from agency.testing import Fault, ScriptedClient
 
-from support.helpers import PATIENCE, until
+from support.helpers import PATIENCE, ROOT, until
 from support.systems import Words, action, chain, filled
 from support.web import plain
 
@@ -147,6 +149,21 @@ async def test_a_system_that_holds_a_conversation_goes_on_from_its_step_limit(
         await chats.aclose()
 
 
+async def test_microagents_remember_what_a_cancelled_run_had_done(start, server):
+    write = filled(action="append", path="paid.txt", content="Ann")
+    server.add(filled(action="delegate", purpose="Pay", input="Ann"), "Pay them.")
+    server.add(filled(action="files", input=write), Fault.stall(), filled(action="answer", input="Done."))
+    async with start() as chats:
+        await send(chats, "Pay Ann.", "Microagents")
+        await until(lambda: len(server.requests) == 4)
+        await chats.runs[A].stop("cancelled")
+    async with start() as chats:
+        await send(chats, "Try again.")
+        await ended(chats)
+    asked = server.requests[-1].body["messages"][-1]["content"]
+    assert (asked.count("User: Pay Ann."), f"Ran files: {write}" in asked) == (1, True)
+
+
 async def test_a_program_cannot_go_on_and_gets_no_button(start, server, one_step):
     Path("main.cypher").write_text(chain(action("Speak", "One."), action("Speak", "Two.")))
     server.add("Half done.")
@@ -174,6 +191,18 @@ async def test_each_agent_shows_the_system_prompt_that_it_was_sent(start, server
         await ended(chats)
         system_prompt = (await shown(chats, "Agents", "tasks/reviewer")).partition("System prompt")[2]
         assert "Write in French." in system_prompt.partition("Prompt Objective")[0]
+
+
+async def test_an_mcp_tool_gives_way_to_the_agents_own_tool_of_that_name(start, monkeypatch):
+    client = ScriptedClient("Hello.")
+    agent = Agent("clerk", client=client, tools=[Tool.from_function(lambda: "Own.", name="math_add")])
+    monkeypatch.setattr("agency.cli._own_agent.make_agent", lambda *_: agent)
+    async with start(
+        "--mcp", shlex.join([sys.executable, str(ROOT / "tests/support/mcp_server.py")])
+    ) as chats:
+        await send(chats, "Hello.", "Agent")
+        assert texts(await ended(chats), "error") == []
+    assert {"math_add", "mcp1_math_add"} <= {tool.name for tool in client.requests[0].tools}
 
 
 async def test_a_shortened_text_is_a_note_in_the_chat(start, server):

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
-from agency import Decline
+from agency import Agent, Decline, Tool
 from agency._runtime.threads import in_thread
 from agency._util.text import one_line
 from agency.cli._mcp import open_mcp_tools
@@ -167,7 +167,7 @@ async def open_chats(arguments: argparse.Namespace, folder: Path) -> AsyncIterat
     histories = Histories(path)
     async with (
         open_agent("agent", arguments, adds_tools=bool(tool_names(arguments) or arguments.mcp)) as agent,
-        open_mcp_tools(arguments, RESERVED_NAMES) as served,
+        open_mcp_tools(arguments, [*RESERVED_NAMES, *_own_tool_names(agent)]) as served,
         histories.conversations,
     ):
         systems = Systems(arguments, agent, folder, histories, served)
@@ -176,6 +176,10 @@ async def open_chats(arguments: argparse.Namespace, folder: Path) -> AsyncIterat
         async with aclosing(Store(path)) as store:
             await histories.end_leases()
             yield Chats(store, systems)
+
+
+def _own_tool_names(agent: Agent) -> list[str]:
+    return [tool.name for tool in agent.config.tools if isinstance(tool, Tool)]
 
 
 def _text_to_go_on(conversation: Conversation) -> str:

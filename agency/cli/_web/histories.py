@@ -69,6 +69,7 @@ class Histories:
 
             stored.append(*results_of_interrupted(stored.messages))
             react = make_react(agent, on_event=copy)
+            react.agent = react.agent.fork(conversation=id)  # A log deletes the run's calls by this id.
             [rules] = react.history
             react.history = [rules, *stored.messages]
             try:

@@ -303,7 +303,10 @@ class Systems:
 
 async def _run_microagents(team: Microagents, conversation: Conversation, text: str) -> Outcome:
     team.conversation.extend(conversation.history)
-    conversation.history = [*conversation.history, f"User: {text}"]  # In case the run does not end.
-    outcome = await team.run(text)
-    conversation.history = list(team.conversation)
-    return outcome
+    before = list(team.conversation)
+    conversation.history = [*before, f"User: {text}"]  # This stays if the run ends with nothing to remember.
+    try:
+        return await team.run(text)
+    finally:  # A run that failed or was cancelled has added its calls, which the next must not repeat.
+        if (after := list(team.conversation)) != before:
+            conversation.history = after
