@@ -21,6 +21,7 @@ from agency._turn.recovery import Recovery
 from agency._turn.state import checked_messages
 from agency._turn.teams.handoffs import Team
 from agency._turn.teams.progress import (
+    answer_text,
     has_waiting_calls,
     is_broken,
     mark_as_waited,
@@ -88,7 +89,7 @@ async def _loop(turn: Turn, team: Team) -> Any:
             await PendingCalls(turn, callable_tools(turn.config, state.messages)).answer()
             team.follow_handoffs()
         elif reply.finish != "unfinished" and not state.steering:
-            return answer
+            return answer_text(state.messages) if turn.wanted is None else answer
     doing = "being steered" if state.steering else "calling tools"
     raise StepLimitError(
         f"Agent {turn.config.name!r} was still {doing} after max_steps={turn.first.max_steps} requests. "

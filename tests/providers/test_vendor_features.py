@@ -204,6 +204,15 @@ async def test_an_unfinished_turn_goes_back_as_it_is_as_one_more_step(server, st
     assert server.requests[2].body["messages"][1]["content"] == whole
 
 
+async def test_the_answer_has_the_text_from_before_the_server_paused(server):
+    server.add(
+        claude(text_block("Oslo has 720,000 people."), SEARCH, stop_reason="pause_turn"),
+        claude(FOUND, text_block("Bergen has 290,000.")),
+    )
+    agent = asking(provider("anthropic", server.url), tools=[WebSearch()])
+    assert await agent.respond() == "Oslo has 720,000 people.\n\nBergen has 290,000."
+
+
 async def test_unfinished_turns_are_bounded_and_can_be_resumed_or_abandoned(server, tmp_path):
     server.add(claude(text_block("Looking."), SEARCH, stop_reason="pause_turn"), "resumed", "abandoned")
     agent = asking(provider("anthropic", server.url), tools=[WebSearch()], max_steps=1)

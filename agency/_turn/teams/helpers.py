@@ -7,7 +7,7 @@ from typing import Any
 
 from agency._turn.reporting import combine_handlers, with_parent
 from agency._turn.teams.inside import RunningCall
-from agency._turn.teams.progress import InnerHistory, is_mid_turn
+from agency._turn.teams.progress import InnerHistory, answer_text, is_mid_turn
 from agency._turn.teams.work_done import with_work_done
 from agency._turn.turn import Turn
 from agency.config import Config
@@ -49,7 +49,7 @@ async def run_as_helper(turn: Turn, call: RunningCall | None, respond: Callable[
     """Take a helper's turn, and store the helper's history with the tool call that started it."""
     if not is_mid_turn(turn.state.messages):
         # The helper had answered, and the process died before the caller got the answer.
-        return turn.state.messages[-1].text
+        return answer_text(turn.state.messages)
     if call is not None:
         turn.id_prefix, turn.decisions = call.id_prefix, call.turn.decisions
         if call.checkpoint is not None:

@@ -187,6 +187,14 @@ def is_mid_turn(history: Sequence[Message]) -> bool:
     return last is not None and (last.role != "assistant" or bool(last.tool_calls) or is_unfinished(last))
 
 
+def answer_text(history: Sequence[Message]) -> str:
+    """Return the text of the answer that ends a history. A server that paused has sent it in parts."""
+    start = len(history) - 1
+    while start > 0 and is_unfinished(history[start - 1]):
+        start -= 1
+    return "\n\n".join(part.text for part in history[start:] if part.text)
+
+
 def awaiting(history: Sequence[Message]) -> list[ToolCall]:
     """Return the calls that nobody has settled, at any depth."""
     decided = _stored_decisions(history)
