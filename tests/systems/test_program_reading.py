@@ -79,6 +79,7 @@ def test_a_long_text_with_no_sentences_is_split_too(unit):
     [
         ("A title\nOne sentence. Another sentence.", "\n\n"),
         ("A title\r\nOne sentence. Another sentence.", "\r\n\r\n"),
+        ("A title\nOne sentence. Another sentence.", "\n  \n"),
         ("- An item. More of it", "\n"),
         ("A sentence of more than six words that\r\nthe next line continues.", " "),
         ('The rate, e.g. in May, was 3.5 and he said "too high."', " "),
@@ -87,7 +88,7 @@ def test_a_long_text_with_no_sentences_is_split_too(unit):
         ("harbour", " "),
         ("e\u0323\u0302", ""),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_passage_holds_as_many_whole_units_as_fit(unit, gap):
     fitting = (500 + len(gap)) // len(unit + gap)

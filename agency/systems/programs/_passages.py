@@ -11,7 +11,7 @@ _WRAPPED = regex.compile(r"""^(?=[ \t]*+(?:\S++ ++){5}\S)(.*+)\n(?=[ \t]*+[\w("'
 # Where a passage may end, best kind first. A passage runs to the last place of the best kind within reach.
 _ENDS = (
     r"\Z",  # The end of the text.
-    r"(?=\r?\n\r?\n)",  # Of a paragraph.
+    r"(?=\r?\n[ \t\r]*\n)",  # Of a paragraph.
     r"(?=\r?\n)",  # Of a line.
     # Of a sentence, after any closing quote. `STerm` is ?, ! and the full stops of other scripts.
     r"(?<=\.\p{SB=Close}{0,3})(?=\s++\P{Lowercase})|(?<=\p{SB=STerm}\p{SB=Close}{0,3})",
