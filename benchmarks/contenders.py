@@ -307,7 +307,6 @@ CONTENDERS = {
     "openai-agents": ("openai-agents", openai_agents),
     "LangChain": ("langchain-openai", langchain),
     "LiteLLM": ("litellm", litellm),
-    "agency, released": ("agency-llm", agency),
     "agency, wrapped": ("agency-llm", partial(agency, stack=three_wrappers)),
     "agency, production": ("agency-llm", partial(agency, stack=production_stack)),
     "agency, logged": ("agency-llm", partial(agency, stack=logged)),

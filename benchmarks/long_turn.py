@@ -1,16 +1,19 @@
 """Prices a turn of 200 tool steps on Anthropic's format, with a simulated prompt cache.
 
-Each agent runs in a process of its own, so that release 0.1.0 can be one of them.
+The baseline is a plain sliding window with no cache, which pays the plain price for every token.
 """
 
-import argparse
 import asyncio
 import dataclasses
 import functools
 import hashlib
 import json
 import random
-import sys
+
+from agency import Agent, CompactingMemory, Message, Reply, TokenBufferMemory, Tool, ToolCall, estimate_tokens
+from agency.providers import Anthropic
+from agency.providers._wire.forecast import Forecast
+from agency.testing import FakeServer
 
 STEPS = 200
 CASES = [(100_000, 2000), (100_000, 5000), (100_000, 8000), (20_000, 2000)]  # The limit, and each result.
@@ -20,56 +23,48 @@ BLOCK_TOKENS = 4
 UNREAD_FIELDS = ("type", "id", "tool_use_id", "signature")
 TASK = "Read each of the 200 reports in turn, and then say which month was the worst."
 WORDS = "the ship left port with grain and came back late after a storm had torn its sails".split()  # noqa: SIM905
+MEMORIES = {
+    "`TokenBufferMemory`": TokenBufferMemory,
+    "with `trim_to=0.5`": functools.partial(TokenBufferMemory, trim_to=0.5),
+    "`CompactingMemory`": CompactingMemory,
+}
+COLUMNS = ["Limit / result", "Memory", "Tokens sent", "Cost, marked", "Cost, automatic", "Thinking sent back"]
 
 
-async def take_turn(url, memory, limit, tokens):
-    import agency
-    from agency.providers import Anthropic
-
+async def take_turn(url, memory, tokens, has_cache):
     def read_report(number: int) -> str:
         """Return a report."""
         return " ".join(random.Random(number).choices(WORDS, k=tokens))
 
-    memories = {
-        "released": lambda: agency.TokenBufferMemory(limit),
-        "sliding": lambda: agency.TokenBufferMemory(limit),
-        "trim_to": lambda: agency.TokenBufferMemory(limit, trim_to=0.5),
-        "compacting": lambda: agency.CompactingMemory(limit),
-        "compacting 2": lambda: agency.CompactingMemory(limit, keep_results=2),
-    }
-    tool = agency.Tool.from_function(read_report, max_chars=10**6)
+    tool = Tool.from_function(read_report, max_chars=10**6)
     async with Anthropic(base_url=url, api_key="none", model="bench") as client:
-        if memory != "released":
-            from agency.providers._wire.forecast import Forecast
-
+        if has_cache:
             # By default only Anthropic's own host gets marks, and this server stands in for that host.
             client._target = dataclasses.replace(client._target, forecast=Forecast())  # noqa: SLF001
-        agent = agency.Agent("a", client=client, tools=[tool], memory=memories[memory](), max_steps=STEPS + 1)
+        agent = Agent("a", client=client, tools=[tool], memory=memory, max_steps=STEPS + 1)
         agent.system("You audit shipping reports.")
         agent.listen(TASK)
         assert await agent.respond() == "March."
 
 
 class Bill:
-    """Plays the model, and prices each request, those for summaries too, under two kinds of cache.
+    """Plays the model, and prices each request, those for summaries too, with and without a cache.
 
     Attributes:
+        plain: The cost with no cache.
         marked: The cost where, as on Anthropic, only a marked prefix is kept, and is found from a later mark.
         automatic: The cost where every prefix of every request is kept.
     """
 
     def __init__(self):
-        self.steps = self.summaries = self.sent = self.reused = self.with_thinking = 0
-        self.marked = self.automatic = 0.0
+        self.steps = self.sent = self.with_thinking = 0
+        self.plain = self.marked = self.automatic = 0.0
         self._marked_prefixes, self._all_prefixes = set(), {b""}
 
     def __call__(self, received):
-        from agency import Message, Reply, ToolCall, estimate_tokens
-
         body = received.body
         self._price(body)
-        if "tools" not in body:
-            self.summaries += 1
+        if "tools" not in body:  # The memory asks for a summary.
             message = Message("assistant", " ".join(WORDS * 60))
         else:
             assert body["messages"][0]["content"][0]["text"] == TASK
@@ -80,6 +75,7 @@ class Bill:
             message = Message("assistant", reasoning="I need the next one.", tool_calls=[call])
             message = message if self.steps <= STEPS else Message("assistant", "March.")
         written = OUTPUT * estimate_tokens(message.text or str(message.tool_calls))
+        self.plain += written
         self.marked += written
         self.automatic += written
         return Reply(message, finish="tool_calls" if message.tool_calls else "stop")
@@ -97,10 +93,10 @@ class Bill:
             sizes.append(sizes[-1] + count_tokens(text))
         total = sizes[-1]
         self.sent += total
+        self.plain += total
 
         read = max(size for prefix, size in zip(prefixes, sizes, strict=True) if prefix in self._all_prefixes)
         self._all_prefixes.update(prefixes)
-        self.reused += read
         self.automatic += READ * read + WRITE * (total - read)
 
         searched = [place for mark in marks for place in range(max(1, mark - LOOK_BACK), mark + 1)]
@@ -115,58 +111,38 @@ class Bill:
 @functools.cache
 def count_tokens(block):
     """Count what a model reads of a block, which is its values and not the JSON around them."""
-    from agency import estimate_tokens
-
     values = [value for name, value in json.loads(block).items() if name not in UNREAD_FIELDS]
     return BLOCK_TOKENS + sum(estimate_tokens(str(value)) for value in values)
 
 
-def measure(memory, limit, tokens):
-    from run import source_for, started
-
-    from agency.testing import FakeServer
-
+def measure(memory, tokens, *, has_cache):
     bill = Bill()
-    source = source_for("agency, released" if memory == "released" else "agency")
     with FakeServer(default=bill) as server:
-        command = [sys.executable, __file__, "--agent", server.url, memory, str(limit), str(tokens)]
-        with started(*command, source=source) as agent:
-            assert agent.wait() == 0
+        asyncio.run(take_turn(server.url, memory, tokens, has_cache))
     assert bill.steps == STEPS + 1
     return bill
 
 
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agent", nargs=4, help=argparse.SUPPRESS)
-    if agent := parser.parse_args().agent:
-        asyncio.run(take_turn(agent[0], agent[1], int(agent[2]), int(agent[3])))
-        return
-    names = {
-        "released": "Release 0.1.0",
-        "sliding": "The same memory now",
-        "trim_to": "`trim_to=0.5`",
-        "compacting": "`CompactingMemory`",
-    }
-    names["compacting 2"] = "with `keep_results=2`"
-    print(
-        "| Limit / result | Memory | Tokens sent | Reusable | Cost, automatic | Cost, marked | Summaries "
-        "| Thinking sent back |"
-    )
-    print("| --- " * 8 + "|")
+    print_row(*COLUMNS)
+    print_row(*["---"] * len(COLUMNS))
     for limit, tokens in CASES:
-        bills = {memory: measure(memory, limit, tokens) for memory in names}
-        for memory, bill in bills.items():
-            cells = [
+        baseline = measure(TokenBufferMemory(limit), tokens, has_cache=False)
+        rows = [("Sliding window, no cache", baseline, [baseline.plain, baseline.plain])]
+        for name, make_memory in MEMORIES.items():
+            bill = measure(make_memory(limit), tokens, has_cache=True)
+            rows.append((name, bill, [bill.marked, bill.automatic]))
+        for name, bill, costs in rows:
+            print_row(
                 f"{limit:,} / {tokens:,}",
-                names[memory],
+                name,
                 f"{bill.sent / 1e6:.1f} M",
-                f"{bill.reused / bill.sent:.0%}",
-            ]
-            cells += [f"{bill.automatic / bills['released'].automatic:.3f}"]
-            cells += [f"{bill.marked / bills['released'].marked:.3f}", bill.summaries]
-            print(
-                "| " + " | ".join(map(str, [*cells, f"{bill.with_thinking / STEPS:.0%}"])) + " |", flush=True
+                *(f"{cost / baseline.plain:.2f}" for cost in costs),
+                f"{bill.with_thinking / STEPS:.0%}",
             )
 
 

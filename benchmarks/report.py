@@ -94,10 +94,7 @@ def other_formats(results):
 
 
 def the_rest(results):
-    seconds = median(result["seconds"] for result in results["import"]["agency"])
-    import_ratio = ratio(results["import"], "agency", "agency, released")
     added = ratio(results["short"], "agency, wrapped", "agency") - 1
-    since_release = ratio(results["release"], "agency", "agency, released") - 1
     growth = median(big["seconds"] / small["seconds"] for small, big in results["scale"])
     failures = sum(big["failures"] for _, big in results["scale"])
     peaks, lost = results["endurance"]["peaks"], results["endurance"]["failures"]
@@ -107,9 +104,8 @@ def the_rest(results):
         "A turn of 20 tool steps": ", ".join(
             f"{times:.1f}x faster than {name}" for name, times in loops.items()
         ),
-        "`import agency`": f"{seconds:.3f} s, {import_ratio:.2f}x release 0.1.0",
+        "`import agency`": f"{median(results['import']):.2f} s",
         "Three wrappers on a short call that misses the cache": f"{added:+.0%}",
-        "A short call against release 0.1.0": f"{since_release:+.0%}",
         "10,000 agents against 1,000": f"{growth:.1f}x the time, {failures} failed",
         "Peak memory after 100,000 turns against 20,000": f"{level:.2f}x, {lost} failed",
     }

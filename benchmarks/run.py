@@ -1,12 +1,10 @@
 """Measures agency beside its peers, and prints the tables of docs/performance.md."""
 
 import argparse
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 import venv
 from contextlib import ExitStack, contextmanager
@@ -17,7 +15,6 @@ from contenders import CONTENDERS
 from tool_turn import TOOL_CONTENDERS
 
 HERE = Path(__file__).parent
-RELEASE = "3cdec03"  # Version 0.1.0.
 STACKS = ("agency, wrapped", "agency, production", "agency, logged")
 PEERS = {
     "pydantic-ai": "pydantic-ai-slim[openai]",
@@ -49,26 +46,10 @@ def python_for(name):
     return folder / "bin/python"
 
 
-def source_for(name):
-    """The release's code comes from git, and runs on this environment's dependencies."""
-    if name != "agency, released":
-        return ""
-    folder = HERE.parent / ".cache/bench" / RELEASE
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "agency"], cwd=HERE.parent)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-    return str(folder)
-
-
 @contextmanager
-def started(*command, source=""):
+def started(*command):
     with tempfile.TemporaryDirectory() as folder:
-        env = {
-            "PATH": os.environ["PATH"],
-            "PYTHONPATH": source,
-            "TMPDIR": folder,
-        } | QUIET  # No keys or proxies.
+        env = {"PATH": os.environ["PATH"], "TMPDIR": folder} | QUIET  # No keys or proxies.
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
         ) as process:
@@ -95,14 +76,8 @@ def interleave(workers, workload, rounds):
 
 def import_seconds():
     code = "import time; start = time.perf_counter(); import agency; print(time.perf_counter() - start)"
-    seconds = {"agency": [], "agency, released": []}
-    for _ in range(15):
-        for name, results in seconds.items():
-            env = {"PYTHONPATH": source_for(name)}  # Nothing else, so that bytecode is cached as for a user.
-            results.append(
-                {"seconds": float(subprocess.check_output([sys.executable, "-P", "-c", code], env=env))}
-            )
-    return seconds
+    # The environment is empty, so that bytecode is cached as it is for a user.
+    return [float(subprocess.check_output([sys.executable, "-P", "-c", code], env={})) for _ in range(15)]
 
 
 def measure_calls(workers, rounds):
@@ -136,7 +111,7 @@ def measure(rounds, fleet_rounds):
         port = server.stdout.readline().strip()
 
         def worker(name):
-            return started(pythons[name], HERE / "worker.py", name, port, source=source_for(name))
+            return started(pythons[name], HERE / "worker.py", name, port)
 
         with ExitStack() as stack:
             workers = {name: stack.enter_context(worker(name)) for name in CONTENDERS}
@@ -144,10 +119,7 @@ def measure(rounds, fleet_rounds):
             loops = {name: workers[name] for name in TOOL_CONTENDERS}
             interleave(loops, "tools", 1)
             results["tools"] = interleave(loops, "tools", rounds)
-            pair = {name: workers[name] for name in ("agency", "agency, released")}
-            # A small difference needs more rounds.
-            results["release"] = interleave(pair, "short", 5 * rounds)
-            fleets = {name: workers[name] for name in workers if name not in (*STACKS, "agency, released")}
+            fleets = {name: workers[name] for name in workers if name not in STACKS}
             results["fleet"] = interleave(fleets, "fleet", fleet_rounds)
 
         print("Measuring: 10,000 agents, and 100,000 turns", file=sys.stderr)
