@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections import Counter
 from statistics import median
 
 FRAMEWORKS = ["pydantic-ai", "openai-agents", "LangChain", "LiteLLM"]
@@ -17,6 +18,7 @@ COLUMNS = ["Short", "History", "Stream", "1,000 agents"]
 TARGETS = {"short": 1.8, "history": 1.3, "stream": 1.25, "fleet": 1.6}  # Times bare aiohttp, on every format.
 PRODUCTION_TARGET = 3.0  # Times a short call with no wrapper.
 LOGGED_TARGET = 1.5
+CAUSES_SHOWN = 3  # For each contender.
 FORMATS = {
     "Chat Completions": "",
     "Responses": ", Responses",
@@ -33,6 +35,23 @@ def table(heading, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in [heading, ["---"] * len(heading), *rows])
 
 
+def failures(runs):
+    """Count the failed agents of these runs, by cause."""
+    return sum((Counter(run["failures"]) for run in runs), Counter())
+
+
+def why_agents_failed(runs_by_name):
+    """Return a table of each contender's commonest causes of failure."""
+    rows = []
+    for name, runs in runs_by_name.items():
+        causes = failures(runs).most_common()
+        for cause, count in causes[:CAUSES_SHOWN]:
+            rows.append([name, f"{count:,}", f"`{re.sub('[`|]', ' ', cause)}`"])
+        if others := sum(count for _, count in causes[CAUSES_SHOWN:]):
+            rows.append([name, f"{others:,}", "Other causes"])
+    return table(["Contender", "Failed agents", "Why"], rows) if rows else "No agent failed."
+
+
 def verdict(times, target):
     return f"{times:.2f}x" if round(times, 2) <= target else f"{times:.2f}x, **missed**"
 
@@ -43,8 +62,8 @@ def targets(results):
     for name, suffix in FORMATS.items():
         pair = f"agency{suffix}", f"aiohttp{suffix}"
         cells = {load: verdict(ratio(results[load], *pair), TARGETS[load]) for load in WORKLOADS}
-        if failures := sum(fleet["failures"] for each in pair for fleet in results["fleet"][each]):
-            cells["fleet"] = f"**missed**: {failures} agents failed"  # A failure may be quicker than a call.
+        if failed := sum(failures(results["fleet"][each]).total() for each in pair):
+            cells["fleet"] = f"**missed**: {failed} agents failed"  # A failure may be quicker than a call.
         rows.append([name, *cells.values()])
     stacks = [
         ("The stack of [Production](production.md)", "agency, production", PRODUCTION_TARGET),
@@ -79,8 +98,9 @@ def everyone(results):
         fleets = results["fleet"][name]
         cells = [f"{ratio(results[workload], name, 'agency'):.2f}" for workload in WORKLOADS]
         peak = fleets[-1]["peak"] / results["fleet"]["agency"][-1]["peak"]
-        failures = sum(fleet["failures"] for fleet in fleets)
-        rows.append([f"{name} {fleets[0]['version']}", *cells, f"{peak:.2f}", str(failures)])
+        rows.append(
+            [f"{name} {fleets[0]['version']}", *cells, f"{peak:.2f}", f"{failures(fleets).total():,}"]
+        )
     return table(["Relative to agency", *COLUMNS, "Peak memory", "Failed agents"], rows)
 
 
@@ -96,8 +116,7 @@ def other_formats(results):
 def the_rest(results):
     added = ratio(results["short"], "agency, wrapped", "agency") - 1
     growth = median(big["seconds"] / small["seconds"] for small, big in results["scale"])
-    failures = sum(big["failures"] for _, big in results["scale"])
-    peaks, lost = results["endurance"]["peaks"], results["endurance"]["failures"]
+    peaks = results["endurance"]["peaks"]
     level = peaks[-1] / peaks[1]
     loops = {name: ratio(results["tools"], name, "agency") for name in ("pydantic-ai", "openai-agents")}
     rows = {
@@ -106,8 +125,8 @@ def the_rest(results):
         ),
         "`import agency`": f"{median(results['import']):.2f} s",
         "Three wrappers on a short call that misses the cache": f"{added:+.0%}",
-        "10,000 agents against 1,000": f"{growth:.1f}x the time, {failures} failed",
-        "Peak memory after 100,000 turns against 20,000": f"{level:.2f}x, {lost} failed",
+        "10,000 agents against 1,000": f"{growth:.1f}x the time",
+        "Peak memory after 100,000 turns against 20,000": f"{level:.2f}x",
     }
     return table(["Measure", "Result"], rows.items())
 
@@ -117,6 +136,10 @@ def tables(results):
     fleet = median(result["seconds"] for result in results["fleet"]["agency"])
     peak = results["fleet"]["agency"][-1]["peak"]
     rounds, fleet_rounds = len(results["short"]["agency"]), len(results["fleet"]["agency"])
+    many_agents = results["fleet"] | {
+        "agency, 1,000 and 10,000 agents": [run for pair in results["scale"] for run in pair],
+        "agency, 100,000 turns": [results["endurance"]],
+    }
     scale = (
         f"Measured on {platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python "
         f"{platform.python_version()}, in {rounds} rounds of each CPU workload and {fleet_rounds} "
@@ -135,6 +158,8 @@ def tables(results):
             targets(results),
             "## Tools, wrappers and scale",
             the_rest(results),
+            "## Failed agents",
+            why_agents_failed(many_agents),
         ]
     )
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import venv
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import report
@@ -145,8 +146,11 @@ def main():
     mode.add_argument("--targets", action="store_true", help="measure only the figures that have a target")
     arguments = parser.parse_args()
     if arguments.targets:
-        print(report.targets(measure_targets(arguments.rounds, arguments.fleet_rounds)))
+        results = measure_targets(arguments.rounds, arguments.fleet_rounds)
+        print(report.targets(results), report.why_agents_failed(results["fleet"]), sep="\n\n")
         return
+    if arguments.write and not find_spec("matplotlib"):
+        parser.error("--write needs matplotlib for the chart. Install the bench extra.")
     results = measure(arguments.rounds, arguments.fleet_rounds)
     print(report.tables(results))
     if arguments.write:

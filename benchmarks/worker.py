@@ -8,6 +8,7 @@ import resource
 import socket
 import sys
 import time
+from collections import Counter
 from functools import cache
 from importlib.metadata import version
 
@@ -20,6 +21,7 @@ HISTORY = [
 ]
 ANSWERS = {stream: "".join(f"w{n} " for n in range(500 if stream else 10)) for stream in (False, True)}
 BURST_SECONDS = 0.3
+CAUSE_CHARS = 80
 
 
 def peak_megabytes():
@@ -46,22 +48,34 @@ async def cpu_per_call(contender, pairs, stream):
     return await cpu_per(call, ANSWERS[stream])
 
 
+def describe(error):
+    """Return an error's type and the start of its message, with the type of the error that led to it."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())[:CAUSE_CHARS]}".removesuffix(": ")
+    source = error.__cause__ or error.__context__
+    return f"{text} (from {type(source).__name__})" if source else text
+
+
 async def fleet(contender, agents, turns=3, keep=None):
+    """Run many agents at once. The result's `failures` counts the agents that failed, by cause."""
     prepare, turn = contender
 
     async def converse():
         history = prepare([])
         for _ in range(turns):
             answer, history = await turn(history[-keep:] if keep else history, QUESTION, False)
-            assert answer == ANSWERS[False]
+            if answer != ANSWERS[False]:
+                return f"A wrong answer: {repr(answer)[:CAUSE_CHARS]}"
+        return None
 
     started = time.perf_counter()
-    errors = await asyncio.gather(*(converse() for _ in range(agents)), return_exceptions=True)
-    return {"seconds": time.perf_counter() - started, "failures": sum(error is not None for error in errors)}
+    endings = await asyncio.gather(*(converse() for _ in range(agents)), return_exceptions=True)
+    seconds = time.perf_counter() - started
+    causes = [describe(each) if isinstance(each, BaseException) else each for each in endings]
+    return {"seconds": seconds, "failures": Counter(cause for cause in causes if cause is not None)}
 
 
 async def endurance(contender):
-    peaks, failures = [], 0
+    peaks, failures = [], Counter()
     for _ in range(10):
         failures += (await fleet(contender, 100, turns=100, keep=10))["failures"]
         peaks.append(peak_megabytes())
