@@ -98,9 +98,9 @@ def everyone(results):
         fleets = results["fleet"][name]
         cells = [f"{ratio(results[workload], name, 'agency'):.2f}" for workload in WORKLOADS]
         peak = fleets[-1]["peak"] / results["fleet"]["agency"][-1]["peak"]
-        rows.append(
-            [f"{name} {fleets[0]['version']}", *cells, f"{peak:.2f}", f"{failures(fleets).total():,}"]
-        )
+        # An editable install of agency keeps the version number that it had when it was installed.
+        label = name if name == "agency" else f"{name} {fleets[0]['version']}"
+        rows.append([label, *cells, f"{peak:.2f}", f"{failures(fleets).total():,}"])
     return table(["Relative to agency", *COLUMNS, "Peak memory", "Failed agents"], rows)
 
 
