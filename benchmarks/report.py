@@ -82,6 +82,7 @@ def targets(results):
 
 
 def headlines(results):
+    """Return the README's summary of the comparison."""
     rows = []
     for workload, title in WORKLOADS.items():
         rounds = results[workload]
@@ -148,7 +149,6 @@ def tables(results):
     )
     return "\n\n".join(
         [
-            headlines(results),
             scale,
             "## Beside SDKs and frameworks",
             "Time and memory on Chat Completions, where `agency` is 1. Lower is better.",

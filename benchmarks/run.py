@@ -152,7 +152,7 @@ def main():
     if arguments.write and not find_spec("matplotlib"):
         parser.error("--write needs matplotlib for the chart. Install the bench extra.")
     results = measure(arguments.rounds, arguments.fleet_rounds)
-    print(report.tables(results))
+    print(report.tables(results), "For the README:", report.headlines(results), sep="\n\n")
     if arguments.write:
         report.write(results, HERE.parent / "docs")
 
