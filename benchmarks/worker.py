@@ -22,6 +22,7 @@ HISTORY = [
 ANSWERS = {stream: "".join(f"w{n} " for n in range(500 if stream else 10)) for stream in (False, True)}
 BURST_SECONDS = 0.3
 CAUSE_CHARS = 80
+SOURCES_SHOWN = 4
 
 
 def peak_megabytes():
@@ -49,10 +50,12 @@ async def cpu_per_call(contender, pairs, stream):
 
 
 def describe(error):
-    """Return an error's type and the start of its message, with the type of the error that led to it."""
+    """Return an error's type and the start of its message, with the types of the errors that led to it."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())[:CAUSE_CHARS]}".removesuffix(": ")
-    source = error.__cause__ or error.__context__
-    return f"{text} (from {type(source).__name__})" if source else text
+    sources = []
+    while len(sources) < SOURCES_SHOWN and (error := error.__cause__ or error.__context__):
+        sources.append(type(error).__name__)
+    return f"{text} (from {', '.join(dict.fromkeys(sources))})" if sources else text
 
 
 async def fleet(contender, agents, turns=3, keep=None):

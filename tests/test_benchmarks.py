@@ -32,9 +32,10 @@ def why_agents_failed(monkeypatch):
 async def test_errors_and_wrong_answers_are_counted_by_cause_over_all_rounds(why_agents_failed):
     error = ConnectionError("No |\nanswer.")
     error.__cause__ = TimeoutError()
+    error.__cause__.__context__ = OSError()
     lines = await why_agents_failed("right", error, None, error, KeyError())
     assert lines[2:] == [
-        "| peer | 4 | `ConnectionError: No   answer. (from TimeoutError)` |",
+        "| peer | 4 | `ConnectionError: No   answer. (from TimeoutError, OSError)` |",
         "| peer | 2 | `A wrong answer: None` |",
         "| peer | 2 | `KeyError` |",
     ]
