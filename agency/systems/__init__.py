@@ -1,7 +1,6 @@
 """Whole agent systems. Each takes an `Agent`, forks it for its roles, and has `async run(...)`."""
 
 from agency.systems._run import Outcome
-from agency.systems._task_queue import Task
 from agency.systems.microagents import Microagent, Microagents
 from agency.systems.programs import (
     Edge,
@@ -16,7 +15,7 @@ from agency.systems.programs import (
 )
 from agency.systems.react import ReAct
 from agency.systems.society import Person, Society
-from agency.systems.tasks import TaskLoop, TaskOutcome
+from agency.systems.tasks import Task, TaskLoop, TaskOutcome
 
 __all__ = [
     "Edge",

@@ -6,7 +6,7 @@ import pytest
 
 from agency import BusyError, RequestError
 from agency.systems import TaskLoop
-from agency.systems._task_queue import latest_objectives
+from agency.systems.tasks._queue import latest_objectives
 from agency.testing import FakeServer
 from agency.vectors import SQLiteStore
 

@@ -7,11 +7,11 @@ from agency._util.text import digest
 from agency.cli._options import default_database, microagents_database
 from agency.cli._web.conversation import Conversation
 from agency.cli._web.systems import ROOT_NAMES, Systems
-from agency.systems._task_queue import latest_objectives
 from agency.systems.microagents._store import MicroagentStore
 from agency.systems.programs._memory import delete_action, latest_actions
 from agency.systems.society._people import Member
 from agency.systems.society._store import SocietyStore
+from agency.systems.tasks._queue import latest_objectives
 
 _LATEST = 30
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from agency import Message
 from agency.systems._run import Run
-from agency.systems._task_queue import Task, TaskQueue
-from agency.systems._task_quoting import Quote, quote, size
-from agency.systems._task_readings import LEAST_CHARS_A_READING, Checked, checked, readings_in
+from agency.systems.tasks._queue import Task, TaskQueue
+from agency.systems.tasks._quoting import Quote, quote, size
+from agency.systems.tasks._readings import LEAST_CHARS_A_READING, Checked, checked, readings_in
 from agency.tools.files.seen import with_versions
 from agency.vectors import Record, SQLiteStore
 

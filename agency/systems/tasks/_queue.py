@@ -18,7 +18,7 @@ from agency._storage.private import make_folder_beside
 from agency._util.text import digest, fix_surrogates, normalised
 from agency.errors import BusyError
 from agency.messages import Message
-from agency.systems._task_readings import Reading
+from agency.systems.tasks._readings import Reading
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS objectives (

@@ -10,7 +10,7 @@ from agency import Message, ToolCall, ToolError
 from agency._turn.tool_calls import CHANGED
 from agency._util.text import shorten
 from agency.systems._repeats import action_key
-from agency.systems._task_quoting import Quote, size
+from agency.systems.tasks._quoting import Quote, size
 from agency.tools import Files
 from agency.tools._long_results import whole_of
 from agency.tools.files.seen import seeing

@@ -1,4 +1,4 @@
-"""The task loop, after BabyAGI: do a task, review what came of it, add tasks, reorder them."""
+"""One run of the task loop: take a task, carry it out, review the result, and update the queue."""
 
 import asyncio
 import os
@@ -13,16 +13,14 @@ from agency.systems._forms import ShortText, output_model, up_to
 from agency.systems._repeats import Nudging
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, Run, System
-from agency.systems._task_briefing import Briefing
-from agency.systems._task_execution import NoResult, carry_out
-from agency.systems._task_prompts import PROMPTS
-from agency.systems._task_queue import Task, TaskQueue, open_database
-from agency.systems._task_quoting import quote
-from agency.systems._task_readings import readings_in
+from agency.systems.tasks._briefing import Briefing
+from agency.systems.tasks._execution import NoResult, carry_out
+from agency.systems.tasks._prompts import PROMPTS
+from agency.systems.tasks._queue import Task, TaskQueue, open_database
+from agency.systems.tasks._quoting import quote
+from agency.systems.tasks._readings import readings_in
 from agency.tools.tool import refuse_needing_approval
 from agency.vectors import Embedder, SQLiteStore
-
-__all__ = ["PROMPTS", "TaskLoop", "TaskOutcome"]
 
 _FIRST_TASK = "Do what the objective asks, or its first part if it is too large for one reply."
 _MAX_NEW = 5
