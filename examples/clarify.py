@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from agency import Agent, Retrying
+from agency import Agent
 from agency.cli import TerminalView, open_model, run_script, show
 from agency.systems import Interpreter, Programs
 
@@ -15,7 +15,7 @@ async def main() -> None:
     parser.add_argument("--model", help="provider:model")
     arguments = parser.parse_args()
 
-    client = Retrying(open_model(arguments.model))
+    client = open_model(arguments.model)
     customer = Agent("customer", client=client, max_tokens=60, accept_cut=True)
 
     async def ask_user(question: str) -> str:

@@ -3,7 +3,7 @@
 import argparse
 from contextlib import suppress
 
-from agency import Agent, CompactingMemory, Retrying, ToolError
+from agency import Agent, CompactingMemory, ToolError
 from agency.cli import TerminalView, open_model, run_script, show
 from agency.tools import Bash, Files, Skills
 
@@ -20,7 +20,7 @@ async def main() -> None:
     files, shell = Files(arguments.folder), Bash(workspace=arguments.folder)
     agent = Agent(
         "coder",
-        client=Retrying(open_model(arguments.model)),
+        client=open_model(arguments.model),
         tools=[files, shell, Skills(workspace=arguments.folder)],
         memory=CompactingMemory(100_000),
         max_steps=100,

@@ -50,7 +50,7 @@ async def main() -> int:
     budget = Budget(open_model(arguments.model), tokens=arguments.tokens, usd=arguments.usd, store=limits)
     quota = Quota(requests=arguments.per_minute, store=limits)
     client = Cached(Retrying(RateLimiting(budget, quota=quota)), DiskCache(arguments.state / "replies"))
-    reader = Agent("reader", client=client, max_tokens=2000)
+    reader = Agent("reader", client=client)
     reader.system("Describe the message that you are given.")
 
     failures = 0

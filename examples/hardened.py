@@ -17,7 +17,7 @@ async def main() -> None:
 
     provider = open_model(arguments.model)
     async with Cached(Retrying(RateLimiting(provider, per_second=2)), DiskCache(arguments.cache)) as client:
-        teacher = Agent("teacher", client=client, max_tokens=2000)
+        teacher = Agent("teacher", client=client)
         teacher.system("You explain software terms in one sentence.")
         await asyncio.gather(*(explain(teacher.fork(), topic) for topic in TOPICS))
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from agency import Agent, Retrying, TokenBufferMemory
+from agency import Agent, TokenBufferMemory
 from agency.cli import TerminalView, open_model, run_script, show
 from agency.providers import Local
 from agency.systems import ReAct
@@ -24,8 +24,8 @@ async def main() -> None:
     provider = open_model(arguments.model)
     agent = Agent(
         "clerk",
-        client=Retrying(provider),
-        max_tokens=500,
+        client=provider,
+        max_tokens=500 if isinstance(provider, Local) else None,  # A tiny model may never stop by itself.
         temperature=0 if isinstance(provider, Local) else None,
         memory=TokenBufferMemory(800),
         tool_choice="required",  # Look before answering.

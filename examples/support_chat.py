@@ -10,7 +10,7 @@ a monthly cap. X-User, which is TENANT/NAME, stands for your own authentication:
 
 import argparse
 import sqlite3
-from functools import cache, partial
+from functools import cache
 
 import uvicorn
 
@@ -37,14 +37,13 @@ def team(client: Client, shop: sqlite3.Connection, user: str) -> Agent:
             raise ToolError("The customer has no such order, or it was already refunded.")
         return "Refunded."
 
-    agent = partial(Agent, client=client, max_tokens=4000)  # A call reserves this much of the cap.
     refunds = Tool.from_function(refund, needs_approval=True)
-    billing = agent("billing", tools=[list_orders, refunds])
+    billing = Agent("billing", client=client, tools=[list_orders, refunds])
     billing.system("You handle a shop's payments and refunds. Look up the customer's orders before you act.")
-    repairs = agent("repairs", tools=[list_orders])
+    repairs = Agent("repairs", client=client, tools=[list_orders])
     repairs.system(f"You help customers to mend what they bought. {GUIDES}")
     handoffs = [billing.as_handoff("For payments and refunds."), repairs.as_handoff("For a faulty item.")]
-    triage = agent("triage", tools=handoffs, memory=TokenBufferMemory(8000))
+    triage = Agent("triage", client=client, tools=handoffs, memory=TokenBufferMemory(8000))
     triage.system("You greet a shop's customers, and hand each to the right specialist.")
     return triage
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
-from agency import Agent, Retrying
+from agency import Agent
 from agency.cli import TerminalView, open_model, run_script, show
 from agency.providers import Local
 from agency.systems import ReAct
@@ -32,7 +32,7 @@ async def main() -> None:
     parser.add_argument("--model", help="provider:model")
     provider = open_model(parser.parse_args().model)
 
-    agent = Agent("calendar", client=Retrying(provider), tools=[weekday], on_event=TerminalView())
+    agent = Agent("calendar", client=provider, tools=[weekday], on_event=TerminalView())
     agent.listen(QUESTION)
     if isinstance(provider, Local):
         # The tiny default model has no tool calling. ReAct gives it some, and it then fills in the value.

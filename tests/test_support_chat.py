@@ -56,7 +56,6 @@ async def test_a_specialist_s_refund_is_approved_in_another_process_and_only_for
         assert text_of(await send(http, "c1", decided(chunks))) == "Done."
     assert "refunds" in server.requests[-1].body["system"]
     assert refunded() == [1, 0]
-    assert {request.body["max_tokens"] for request in server.requests} == {4000}
 
 
 async def test_the_users_of_a_tenant_share_its_monthly_cap(server, service):

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from agency import Agent, Retrying
+from agency import Agent
 from agency.cli import open_model, show
 from agency.providers import Local
 from agency.systems import Outcome
@@ -20,7 +20,7 @@ def prepare(job: str, description: str | None) -> tuple[Agent, Path]:
     workspace = Path(tempfile.mkdtemp(prefix=f"{job}-", dir="workspace"))
     shutil.copytree(Path(__file__).with_name("inputs") / job, workspace, dirs_exist_ok=True)
     max_tokens = 400 if isinstance(provider, Local) else None  # A tiny model may never stop by itself.
-    return Agent(job, client=Retrying(provider), max_tokens=max_tokens), workspace
+    return Agent(job, client=provider, max_tokens=max_tokens), workspace
 
 
 def report(outcome: Outcome, file: Path) -> int:
