@@ -1,7 +1,10 @@
 """Checks of arguments, so that nonsense fails where it was written."""
 
 import importlib
+import importlib.util
 import math
+import shlex
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -67,5 +70,17 @@ def import_extra(module: str, *, extra: str, feature: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"{feature} needs the {extra!r} extra ({error}). Run: pip install 'agency-llm[{extra}]'"
+            f"{feature} needs the {extra!r} extra ({error}). Run: {_installer()} 'agency-llm[{extra}]'"
         ) from error
+
+
+def _installer() -> str:
+    """Return the start of a command that installs into the running Python's environment.
+
+    The library is not on PyPI, so only the environment that already has the library knows its extras. The
+    `pip` on PATH may be another environment's, and an environment that uv made has no pip.
+    """
+    python = shlex.quote(sys.executable)
+    if importlib.util.find_spec("pip") is None:
+        return f"uv pip install --python {python}"
+    return f"{python} -m pip install"

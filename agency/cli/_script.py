@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from agency._util.text import one_line, printable
 from agency.cli._dotenv import load_dotenv
-from agency.errors import AgencyError
+from agency.errors import AgencyError, MissingExtraError
 from agency.providers import connect
 from agency.providers._base import Provider
 
@@ -26,12 +26,14 @@ def model_name(name: str | None) -> str:
 
 def open_model(name: str | None = None, **arguments: Any) -> Provider:
     """Connect to `name`, else to `AGENCY_MODEL`, else to a tiny local model, saying so on standard error."""
-    provider = connect(model_name(name), **arguments)
-    if not name and model_name(name) == DEFAULT_MODEL:
-        note(
-            "Using a tiny local model that only shows the mechanics. For a better one, pass "
-            "--model provider:model (such as openai:gpt-6-luna) or set AGENCY_MODEL."
-        )
+    if name or model_name(name) != DEFAULT_MODEL:
+        return connect(model_name(name), **arguments)
+    choice = "pass --model provider:model (such as openai:gpt-6-luna) or set AGENCY_MODEL."
+    try:
+        provider = connect(DEFAULT_MODEL, **arguments)
+    except MissingExtraError as error:
+        raise MissingExtraError(f"To choose a model, {choice} The default is a local one. {error}") from error
+    note(f"Using a tiny local model that only shows the mechanics. For a better one, {choice}")
     return provider
 
 

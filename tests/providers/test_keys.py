@@ -172,7 +172,7 @@ async def test_entra_id_failures_are_explained(server, monkeypatch):
 def test_a_missing_extra_is_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "mistralrs", None)
     monkeypatch.setitem(sys.modules, "azure.identity", None)
-    with pytest.raises(AgencyError, match=r"pip install 'agency-llm\[local\]'"):
+    with pytest.raises(AgencyError, match=r"'agency-llm\[local\]'"):
         Local("org/model")
-    with pytest.raises(ImportError, match=r"pip install 'agency-llm\[azure\]'"):
+    with pytest.raises(ImportError, match=r"'agency-llm\[azure\]'"):
         Azure(base_url=server.url, credential=StubCredential())

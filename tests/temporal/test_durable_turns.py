@@ -506,7 +506,7 @@ def test_mistakes_are_named_where_they_are_written(make, words):
 
 def test_without_the_extra_the_import_says_what_to_install():
     result = run_code("import sys; sys.modules['temporalio'] = None; import agency.temporal")
-    assert "pip install 'agency-llm[temporal]'" in result.stderr
+    assert "'agency-llm[temporal]'" in result.stderr
 
 
 async def test_a_durable_tool_keeps_needs_approval_and_sequential(workflows):
