@@ -191,5 +191,5 @@ def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbers(usage: Usage, waited: float, seconds: float, usd: float | None) -> list[str]:
-    cost = "unknown" if usd is None else format_usd(usd)
+    cost = format_usd(usd)
     return [str(usage.input_tokens), str(usage.output_tokens), f"{waited:.2f}", f"{seconds:.2f}", cost]

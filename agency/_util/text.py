@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PASSAGE = re.compile(r".{1,800}\Z|.{400,799}\s|.{800}", re.DOTALL)
-_MIN_CHARS_EACH = 120
 _WIDEST_CELL = 64
 
 
@@ -38,18 +37,6 @@ def shorten(text: str, limit: int) -> str:
         return text
     tail = limit // 4
     return f"{text[: limit - tail]}\n[... {len(text) - limit} characters cut ...]\n{text[len(text) - tail :]}"
-
-
-def truncate_to_fit(texts: Sequence[str], limit: int) -> list[str]:
-    """Shorten texts to about `limit` characters in all, the longest first. If need be, the first ones go."""
-    kept = texts[-max(1, limit // _MIN_CHARS_EACH) :]
-    each = remaining = limit
-    for done, size in enumerate(sorted(map(len, kept))):
-        each = remaining // (len(kept) - done)
-        if size > each:
-            break
-        remaining -= size
-    return [shorten(text, each) for text in kept]
 
 
 def passages(text: str) -> list[str]:
@@ -83,7 +70,9 @@ def digest(*texts: str) -> str:
     return hashlib.sha256(fix_surrogates("\0".join(texts)).encode()).hexdigest()[:32]
 
 
-def format_usd(usd: float) -> str:
+def format_usd(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
     return f"${usd:.6f}" if usd == 0 or usd >= 1e-6 else "<$0.000001"
 
 

@@ -10,8 +10,8 @@ from agency import Agent, Client, Logged
 from agency._calls.attempt import Attempt
 from agency._calls.recorder import Recorder
 from agency._calls.scope import recorded, recorders_around
+from agency.cli._paths import real_path, tools_can_read
 from agency.tools import Bash, Files, Python
-from agency.tools.files.protected import Guard
 from agency.wrappers.logged.calls import logged_call
 from agency.wrappers.logged.writer import Writer
 
@@ -55,15 +55,15 @@ class _AllCalls(Recorder):
 
 def refuse_other_uses(arguments: argparse.Namespace) -> None:
     """Raise if the command would also read or write the log as one of its inputs or outputs."""
-    log = _real(arguments.log)
+    log = real_path(arguments.log)
     for name, value in vars(arguments).items():
         for path in value if isinstance(value, list) else [value]:
             if name == "log" or not isinstance(path, Path):
                 continue
-            if log == _real(path):
+            if log == (other := real_path(path)):
                 raise ValueError(f"The command already uses {path}. Give --log a file of its own.")
             # A folder of documents is read without its hidden files.
-            if log.is_relative_to(_real(path)) and "/." not in f"/{log.relative_to(_real(path)).as_posix()}":
+            if log.is_relative_to(other) and "/." not in f"/{log.relative_to(other).as_posix()}":
                 raise ValueError(
                     f"The log {arguments.log} would be read as a document of {path}. Move it out."
                 )
@@ -71,13 +71,8 @@ def refuse_other_uses(arguments: argparse.Namespace) -> None:
 
 def refuse_in_reach(log: Path, workspaces: Iterable[str | os.PathLike[str]]) -> None:
     """A log holds other conversations, and is the evidence of what a model did."""
-    for root in map(_real, workspaces):
-        if _real(log).is_relative_to(root) and Guard(root, allow_protected=False).may_read(_real(log)):
-            raise ValueError(
-                f"A tool could read or change the log {log}, which is in the workspace. Move it out, or "
-                "into .agency/."
-            )
-
-
-def _real(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))
+    if any(tools_can_read(log, workspace) for workspace in workspaces):
+        raise ValueError(
+            f"A tool could read or change the log {log}, which is in the workspace. Move it out, or "
+            "into .agency/."
+        )

@@ -17,9 +17,10 @@ from agency import (
     Retrying,
     TokenBufferMemory,
 )
+from agency._calls.attempt import Limit
 from agency._calls.backend import describe
 from agency._storage.private import make_private_folder
-from agency._util.checks import check_count
+from agency._util.checks import check_count, check_number
 from agency._util.fields import without_unset
 from agency.cli._log_flag import logged
 from agency.cli._script import open_model
@@ -168,6 +169,24 @@ def model_options(arguments: argparse.Namespace, provider: Provider) -> Options:
     if max_tokens is None and isinstance(provider, Local):
         max_tokens = _LOCAL_MAX_TOKENS
     return {"temperature": arguments.temperature, "effort": arguments.effort, "max_tokens": max_tokens}
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the model's options that the flags set. A wrong flag is refused now, and not in each row."""
+    check_counts(arguments, "max_tokens")
+    if arguments.temperature is not None:
+        check_number("--temperature", arguments.temperature, zero_allowed=True)
+    return without_unset(
+        max_tokens=arguments.max_tokens, temperature=arguments.temperature, effort=arguments.effort
+    )
+
+
+def budget_limit(client: Client, usd: float) -> Limit:
+    """Return `--budget` as a limit for `limited_by`, which counts the calls of every client in its block.
+
+    A `Budget` around one client would miss a judge, or a helper or a specialist with a client of its own.
+    """
+    return Budget(client, usd=usd, name="--budget")._account  # noqa: SLF001
 
 
 def make_memory(arguments: argparse.Namespace, *, has_tools: bool) -> Memory | None:

@@ -10,11 +10,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from types import ModuleType
 
-from agency import Agent, Budget
+from agency import Agent
 from agency._calls.scope import limited_by
-from agency._util.fields import without_unset
 from agency.cli._log_flag import logging_all_calls
-from agency.cli._options import flag, make_agent, make_memory
+from agency.cli._options import budget_limit, flag, given_options, make_agent, make_memory
 from agency.wrappers._base import close
 
 _CLIENT_FLAGS = ("model", "base_url", "timeout", "cache")
@@ -39,8 +38,7 @@ async def open_agent(name: str, arguments: argparse.Namespace, *, adds_tools: bo
         agent = agent.fork(memory=memory)
     limits = []
     if arguments.agent is not None and arguments.budget is not None:
-        # A wrapper around the agent's client would miss the helpers and specialists that have other clients.
-        limits.append(Budget(agent.config.client, usd=arguments.budget)._account)  # noqa: SLF001
+        limits.append(budget_limit(agent.config.client, arguments.budget))
     try:
         async with logging_all_calls(agent, None if arguments.agent is None else arguments.log):
             with limited_by(*limits):
@@ -53,8 +51,7 @@ def _with_flags(arguments: argparse.Namespace) -> Agent:
     for name in _CLIENT_FLAGS:
         if getattr(arguments, name, None) is not None:
             raise ValueError(f"{flag(name)} does not go with --agent, which brings its own client.")
-    options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "effort")}
-    return load_agent(arguments.agent).fork(**without_unset(**options))
+    return load_agent(arguments.agent).fork(**given_options(arguments))
 
 
 def load_agent(target: str) -> Agent:

@@ -8,13 +8,14 @@ from datetime import timedelta
 
 from agency import AgencyError
 from agency._util.checks import import_extra
-from agency.cli._map.clients import check_priced, given_options, wrapped
+from agency.cli._map.clients import check_priced, wrapped
 from agency.cli._options import (
     TASK_QUEUE,
     add_limit_arguments,
     add_model_arguments,
     add_temporal_arguments,
     check_counts,
+    given_options,
     model_options,
     open_provider,
 )

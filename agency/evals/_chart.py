@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from agency.evals._text import fair_tries
+
 _LOG_RATIO = 30  # On an even scale, costs that are further apart than this would hide the cheap agents.
 
 
@@ -28,13 +30,10 @@ class Axis:
 def cost_axis(report: Any, names: Sequence[str]) -> Axis:
     """Return an axis of dollars, else of seconds, else of tokens: the first that every agent has."""
     # A trial that an outage or a budget stopped would make its agent look cheaper than it is.
-    tried = {
-        name: [t for t in report.trials if t.agent == name and (t.error is None or t.unscored is None)]
-        for name in names
-    }
+    tried = {name: fair_tries(report, name) for name in names}
     prices = [trial.usd for trials in tried.values() for trial in trials]
     if None not in prices and any(prices):
-        dollars = {name: 1000 * fmean(trial.usd for trial in tried[name]) for name in names}
+        dollars = {name: 1000 * fmean(trial.usd or 0 for trial in tried[name]) for name in names}
         return _axis("Dollars for 1,000 answers", "", dollars)
     why = "A price is not known" if None in prices else "These agents cost no money"
     seconds = {name: report.seconds(name) for name in names}

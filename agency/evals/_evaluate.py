@@ -56,8 +56,7 @@ async def evaluate(
     check_count("repeats", repeats)
     if concurrency is not None:
         check_count("concurrency", concurrency)
-    if on_progress is not None:
-        check_callable("on_progress", on_progress)
+    check_callable("on_progress", on_progress)
     for agent in named.values():
         if isinstance(agent, Agent):
             each(agent, [], output=output)  # This checks `output`.

@@ -1,10 +1,8 @@
 """A report as one HTML page, which has no script and makes no request. All that it quotes is text."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from itertools import takewhile
-from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -13,7 +11,7 @@ from agency import Message
 from agency._util.text import as_lines, format_usd, one_line, printable
 from agency.evals._chart import cost_axis
 from agency.evals._records import Trial
-from agency.evals._text import MARGIN, choice, cost_note, score_text
+from agency.evals._text import MARGIN, choice, cost_note, failures, score_text, unscored_reasons
 from agency.messages import attachment_note
 
 _DIFFER = "Cases on which the agents differ"
@@ -23,17 +21,20 @@ _PASSED = "Cases that were passed"
 
 
 def render(report: Any, baseline: Any = None) -> str:
-    """Return the page of a `Report`. That class imports this module, so it cannot be named here."""
     trials: dict[str, list[Trial]] = {case.id: [] for case in report.cases}
     for trial in report.trials:
         trials[trial.case].append(trial)
     groups: dict[str, list[Any]] = {_DIFFER: [], _UNSCORED: [], _SHORT: [], _PASSED: []}
+    by_case = {score: {a: report.by_case(a, score) for a in report.agents} for score in report.scores}
     for case in report.cases:
-        means = {score: _means(trials[case.id], score) for score in report.scores}
+        means = {
+            score: {a: round(values[case.id], 12) for a, values in by_agent.items() if case.id in values}
+            for score, by_agent in by_case.items()
+        }
         groups[_group(trials[case.id], means)].append((case, trials[case.id], means))
 
     estimates = {
-        score: {a: report.score(a, score, partial=True) for a in report.agents if report.by_case(a, score)}
+        score: {a: report.score(a, score, partial=True) for a in report.agents if by_case[score][a]}
         for score in report.scores
     }
     has_choice = report.complete and len(report.agents) > 1
@@ -49,8 +50,8 @@ def render(report: Any, baseline: Any = None) -> str:
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     page = template.render(
         report=report,
-        unscored=Counter(trial.unscored for trial in report.trials if trial.unscored is not None),
-        failed=Counter(t.agent for t in report.trials if t.error is not None and t.unscored is None),
+        unscored=unscored_reasons(report),
+        failed={name: failures(report, name) for name in report.agents},
         comparisons=report.comparisons(),
         against_baseline=[] if baseline is None else report.comparisons(baseline),
         choices=[choice(report, score, MARGIN) for score in report.scores if has_choice],
@@ -63,15 +64,6 @@ def render(report: Any, baseline: Any = None) -> str:
         groups=groups,
     )
     return printable(page)
-
-
-def _means(trials: Sequence[Trial], score: str) -> dict[str, float]:
-    """Return the mean of each agent's repeats of one case. An agent with no score is left out."""
-    values: dict[str, list[float]] = {}
-    for trial in trials:
-        if (value := trial.scores[score].value) is not None:
-            values.setdefault(trial.agent, []).append(value)
-    return {agent: round(fmean(repeats), 12) for agent, repeats in values.items()}
 
 
 def _group(trials: Sequence[Trial], means: Mapping[str, Mapping[str, float]]) -> str:
@@ -107,4 +99,4 @@ def _transcript(messages: Sequence[Message], shown: Sequence[Message] = ()) -> s
 
 
 def _dollars(usd: float | None) -> str:
-    return "unknown" if usd is None else format_usd(usd) if usd else "$0"
+    return "$0" if usd == 0 else format_usd(usd)

@@ -1,11 +1,14 @@
-"""A report's summary, for a terminal."""
+"""A report's summary for a terminal, and the figures and sentences that the HTML page shares with it.
+
+Here and in `_page.py` and `_chart.py`, a `Report` is typed as `Any`, since its own module imports this one.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agency._util.text import format_table, format_usd, one_line, printable
-from agency.evals._records import Case, Comparison
+from agency.evals._records import Case, Comparison, Trial
 
 MARGIN = 0.05
 _MOST_CASES = 5
@@ -13,7 +16,6 @@ _MOST_REASONS = 3
 
 
 def summarise(report: Any, margin: float, baseline: Any) -> str:
-    """Return the summary of a `Report`. That class imports this module, so it cannot be named here."""
     parts = [_incomplete(report), _table(report), _differences(report.comparisons(), report.cases)]
     if baseline is not None:
         lines = _differences(report.comparisons(baseline), report.cases)
@@ -43,14 +45,25 @@ def score_text(report: Any, name: str, score: str) -> str:
 
 def cost_note(report: Any, name: str) -> str:
     """Say how many of its trials an agent's cost is for, if an outage or a stop has left some out."""
-    trials = [trial for trial in report.trials if trial.agent == name]
-    ended = sum(trial.error is None or trial.unscored is None for trial in trials)
-    return f" for {ended} of {len(trials)}" if ended < len(trials) else ""
+    tried, planned = len(fair_tries(report, name)), len(report.trials) // len(report.agents)
+    return f" for {tried} of {planned}" if tried < planned else ""
+
+
+def fair_tries(report: Any, name: str) -> list[Trial]:
+    """Return the trials that an agent answered or failed. An outage or a stop has ended its other trials."""
+    return [t for t in report.trials if t.agent == name and (t.error is None or t.unscored is None)]
+
+
+def failures(report: Any, name: str) -> int:
+    return sum(trial.error is not None for trial in fair_tries(report, name))
+
+
+def unscored_reasons(report: Any) -> Counter[str]:
+    return Counter(trial.unscored for trial in report.trials if trial.unscored is not None)
 
 
 def _incomplete(report: Any) -> Iterator[str]:
-    reasons = Counter(trial.unscored for trial in report.trials if trial.unscored is not None)
-    if reasons:
+    if reasons := unscored_reasons(report):
         yield f"INCOMPLETE: {reasons.total()} of {len(report.trials)} trials lack a score."
         yield from (
             f"  {count} x {_cut(reason, 300)}" for reason, count in reasons.most_common(_MOST_REASONS)
@@ -60,12 +73,11 @@ def _incomplete(report: Any) -> Iterator[str]:
 def _table(report: Any) -> Iterator[str]:
     rows = [["agent", *report.scores, "failed", "cost", "seconds"]]
     for name in report.agents:
-        trials = [trial for trial in report.trials if trial.agent == name]
-        failed = sum(trial.error is not None and trial.unscored is None for trial in trials)
         seconds = report.seconds(name)
         time = "-" if seconds is None else f"{seconds:.2f}"
         scores = [score_text(report, name, score) for score in report.scores]
-        rows.append([name, *scores, str(failed), _dollars(report.usd(name)) + cost_note(report, name), time])
+        cost = format_usd(report.usd(name)) + cost_note(report, name)
+        rows.append([name, *scores, str(failures(report, name)), cost, time])
     yield format_table(rows, text_columns=1 + len(report.scores))
 
     repeats = len(report.trials) // (len(report.agents) * len(report.cases))
@@ -76,7 +88,7 @@ def _table(report: Any) -> Iterator[str]:
     if replayed := sum(trial.replayed for trial in report.trials):
         yield f"Trials from a cache, which have their original cost and no time: {replayed}."
     if report.judge_usd != 0:
-        yield f"The cost of judging: {_dollars(report.judge_usd)}."
+        yield f"The cost of judging: {format_usd(report.judge_usd)}."
 
 
 def _differences(comparisons: Sequence[Comparison], cases: Sequence[Case]) -> Iterator[str]:
@@ -88,10 +100,6 @@ def _differences(comparisons: Sequence[Comparison], cases: Sequence[Case]) -> It
                 yield f"  {word} {_cut(f'case {case.key}: {case.prompt}', 90)}"
             if len(ids) > _MOST_CASES:
                 yield f"  {word} {len(ids) - _MOST_CASES} more"
-
-
-def _dollars(usd: float | None) -> str:
-    return "unknown" if usd is None else format_usd(usd)
 
 
 def _cut(text: str, limit: int) -> str:

@@ -46,10 +46,11 @@ from agency._util.templates import Template
 from agency._util.text import fix_surrogates
 from agency.systems._room import keep_relevant
 from agency.tools.files.seen import Seen, with_versions
-from agency.tools.tool import refuse_needing_approval
 from agency.wrappers._dates import DATE_SENTENCE
 
 logger = logging.getLogger(__name__)
+
+SHORTER = "A long reply is cut off and cannot be used, so keep yours short."
 
 _MOST_CHARS_ON_LOOP = 200_000  # Ranking more text than this would stall the event loop.
 
@@ -222,6 +223,14 @@ class Run:
         except OutputError as error:
             raise GaveUp(f"The {role} gave no usable answer. {error}") from error
 
+    async def ask_for_text(self, role: str, prompt: str, **options: Any) -> str:
+        """Like `ask`. After a broken reply, ask once more for a shorter one, and only then raise `GaveUp`."""
+        try:
+            text: str = await self.ask(role, prompt, **options)
+        except GaveUp:
+            text = await self.ask(role, f"{prompt}\n\n{self.prompts.render('shorter')}", **options)
+        return text
+
     async def use(
         self, who: str, tool: Tool, arguments: str, *, about: str = "", in_same_reply: bool = False
     ) -> Any:
@@ -233,9 +242,8 @@ class Run:
 
         async def cut_error(text: str) -> str:
             words = f"{about} error failed"  # A log of tests marks what matters with these words.
-            return "".join(await self.fit(f"an error of {tool.name}", [text], tool.max_chars, about=words))
+            return await self.fit_text(f"an error of {tool.name}", text, tool.max_chars, about=words)
 
-        refuse_needing_approval([tool], "This system")
         call = ToolCall(f"call_{next(self._call_numbers)}", tool.name, arguments)
         config = replace(self._agent.config, name=who, branch=self._branch, on_event=self._relay, memory=None)
         reply = with_holds(Message("assistant", tool_calls=[call]), 0)
@@ -261,6 +269,10 @@ class Run:
         if kept != list(texts):
             await self.report_cut(what)
         return kept
+
+    async def fit_text(self, what: str, text: str, limit: int, *, about: str = "") -> str:
+        """Like `fit`, for one text."""
+        return "".join(await self.fit(what, [text], limit, about=about))
 
     async def report_cut(self, what: str) -> None:
         if what not in self._shortened:

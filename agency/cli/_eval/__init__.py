@@ -114,7 +114,11 @@ async def _evaluate(
     stop: asyncio.Event,
 ) -> Report:
     """The first Ctrl-C sets `stop`, which gives the report so far. A second one ends the command."""
-    loop, ended = asyncio.get_running_loop(), [0]
+    loop, ended = asyncio.get_running_loop(), 0
+
+    def on_progress(count: int, _: int) -> None:
+        nonlocal ended
+        ended = count
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -123,7 +127,7 @@ async def _evaluate(
     # Local models that ran side by side would slow each other, and their times would mean little.
     concurrency = arguments.concurrency or (1 if any(map(is_local, agents.values())) else None)
     with on_ctrl_c(interrupt):
-        async with showing_progress(len(agents) * len(cases) * arguments.repeats, lambda: (ended[0], "")):
+        async with showing_progress(len(agents) * len(cases) * arguments.repeats, lambda: (ended, "")):
             return await evaluate(
                 agents,
                 cases,
@@ -132,7 +136,7 @@ async def _evaluate(
                 output=schema,
                 repeats=arguments.repeats,
                 concurrency=concurrency,
-                on_progress=lambda count, _: ended.__setitem__(0, count),
+                on_progress=on_progress,
                 stop=stop,
             )
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from agency import Agent, Budget, Cached, DiskCache
+from agency import Agent, Cached, DiskCache
 from agency._calls.scope import limited_by
 from agency._util.text import digest
-from agency.cli._map.clients import check_priced, given_options, open_row_agent
-from agency.cli._options import make_state_folder
+from agency.cli._map.clients import check_priced, open_row_agent
+from agency.cli._options import budget_limit, given_options, make_state_folder
 from agency.cli._script import model_name, note
 from agency.tables._batches import JobBatches, in_batches
 
@@ -45,17 +45,15 @@ class Agents:
         bases = [await self._model(name) for name in models] + [await self._own(name) for name in targets]
         bases = [self._batched(base).fork(**options) for base in bases]
         if arguments.budget is not None:
-            # In the scope, it also counts the judge, and any helper that has a client of its own.
-            account = Budget(bases[0].config.client, usd=arguments.budget, name="--budget")._account  # noqa: SLF001
-            self._stack.enter_context(limited_by(account))
+            self._stack.enter_context(limited_by(budget_limit(bases[0].config.client, arguments.budget)))
 
         agents = {}
         for name, base in zip(short_names([*models, *targets]), bases, strict=True):
             for number, system in enumerate(systems, start=1):
-                parts = [name] * (len(bases) > 1 or len(systems) == 1) + [f"system {number}"] * (
-                    len(systems) > 1
-                )
-                agents[", ".join(parts)] = agent = base.fork()
+                label = name
+                if len(systems) > 1:
+                    label = f"{name}, system {number}" if len(bases) > 1 else f"system {number}"
+                agents[label] = agent = base.fork()
                 if system:
                     agent.system(system)
         for number, system in enumerate(systems if len(systems) > 1 else (), start=1):

@@ -25,7 +25,7 @@ def turns_table(turns: Sequence[LoggedTurn]) -> str:
         names = [turn.id, _when(turn.started), turn.agent, turn.user or "", outcome or turn.outcome]
         counts = [turn.calls, turn.usage.input_tokens, turn.usage.output_tokens]
         seconds = "" if turn.seconds is None else f"{turn.seconds:.2f}"
-        rows.append([*names, *map(str, counts), seconds, _cost(turn.usd)])
+        rows.append([*names, *map(str, counts), seconds, format_usd(turn.usd)])
     if not any(turn.user for turn in turns):
         return format_table([row[:3] + row[4:] for row in rows], text_columns=4)
     return format_table(rows, text_columns=5)
@@ -42,7 +42,7 @@ def _sums(totals: Sequence[LogTotal]) -> list[str]:
     counts = [sum(row.calls for row in totals), sum(row.failed for row in totals)]
     counts += [usage.input_tokens, usage.cache_read_tokens, usage.output_tokens]
     known = [row.usd for row in totals if row.usd is not None]
-    return [*map(str, counts), _cost(sum(known) if len(known) == len(totals) else None)]
+    return [*map(str, counts), format_usd(sum(known) if len(known) == len(totals) else None)]
 
 
 def turn_heading(turn: LoggedTurn) -> str:
@@ -149,10 +149,6 @@ def _figures(usage: Usage, seconds: float | None, usd: float | None) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _cost(usd: float | None) -> str:
-    return "unknown" if usd is None else format_usd(usd)
 
 
 def _when(started: float) -> str:

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from agency import (
     Agent,
@@ -19,10 +18,8 @@ from agency import (
     Usage,
 )
 from agency._calls.backend import describe
-from agency._util.checks import check_number
-from agency._util.fields import without_unset
 from agency.cli._log_flag import logged
-from agency.cli._options import check_counts, model_options, open_provider
+from agency.cli._options import model_options, open_provider
 from agency.cli._own_agent import open_agent
 from agency.wrappers._base import close
 
@@ -33,27 +30,21 @@ def check_priced(client: Client, arguments: argparse.Namespace) -> None:
         raise ValueError(f"No price is known for {backend.model}, so --budget cannot be kept.")
 
 
-def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the model's options that the flags set. A wrong flag is refused now, and not in each row."""
-    check_counts(arguments, "max_tokens")
-    if arguments.temperature is not None:
-        check_number("--temperature", arguments.temperature, zero_allowed=True)
-    return without_unset(
-        max_tokens=arguments.max_tokens, temperature=arguments.temperature, effort=arguments.effort
-    )
-
-
 def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:
     """Add the flags' limits. Processes with the same `--store` and the same `name` share them."""
     if arguments.budget is not None:
         client = Budget(client, usd=arguments.budget, store=arguments.store, name=name)
-    requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
-    if requests or tokens:
-        client = RateLimiting(
-            client, quota=Quota(requests=requests, tokens=tokens, store=arguments.store, name=name)
-        )
-    client = Retrying(client, attempts=3)  # With no deadline, which a batch or a quota's queue would pass.
+    client = _rate_limited(client, arguments, name)
+    client = Retrying(client, attempts=3)  # No deadline, since a batch or a wait for quota may take hours.
     return logged(Cached(client, DiskCache(arguments.cache)) if arguments.cache else client, arguments)
+
+
+def _rate_limited(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:
+    requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
+    if not (requests or tokens):
+        return client
+    quota = Quota(requests=requests, tokens=tokens, store=arguments.store, name=name)
+    return RateLimiting(client, quota=quota)
 
 
 def row_agent(client: Client, system: str | None, options: Options, name: str = "map") -> Agent:
@@ -68,11 +59,7 @@ async def open_row_agent(arguments: argparse.Namespace, name: str = "map") -> As
     """Give the agent of `--agent` with the flags' additions, or else the one that the flags describe."""
     if arguments.agent:
         async with open_agent(name, arguments, adds_tools=False) as own:
-            client = own.config.client
-            requests, tokens = arguments.requests_per_minute, arguments.tokens_per_minute
-            if requests or tokens:
-                client = RateLimiting(client, quota=Quota(requests=requests, tokens=tokens))
-            agent = own.fork(client=client)
+            agent = own.fork(client=_rate_limited(own.config.client, arguments))
             if arguments.system:
                 agent.system(arguments.system)
             yield agent

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from agency import AgencyError
 from agency._runtime.event_loops import in_background
-from agency.cli._map.clients import given_options
 from agency.cli._map.server import Server
-from agency.cli._options import TASK_QUEUE
+from agency.cli._options import TASK_QUEUE, given_options
 from agency.cli._script import note
 from agency.tables._answers import Answer, error_text
 from agency.tables._output import Output

@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 from agency.cli._options import STATE_FOLDER, setting
+from agency.cli._paths import real_path, tools_can_read
 from agency.cli._prompt import read_answer
 from agency.cli._script import note
 from agency.cli._undo.files import Skipped, children, is_within, walk
 from agency.cli._undo.report import listed
 from agency.cli._undo.store import Store
 from agency.tools.code.installed import installed_in, venvs_in
-from agency.tools.files.protected import Guard, find, level_of
+from agency.tools.files.protected import find, level_of
 
 MOST_FILES = 20_000
 MOST_BYTES = 512 * 2**20
@@ -31,7 +32,7 @@ _SIGNS_OF_PACKAGES = {
 
 def real_roots(folders: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Return these folders' real paths, without any that is inside another."""
-    paths = {os.path.realpath(os.path.expanduser(folder)) for folder in folders}
+    paths = {str(real_path(folder)) for folder in folders}
     return sorted(path for path in paths if not any(is_within(path, other) for other in paths - {path}))
 
 
@@ -41,7 +42,7 @@ async def choose_skipped(roots: Sequence[str], arguments: argparse.Namespace) ->
     database, history = _database(arguments), getattr(arguments, "history", None)
     cache = arguments.cache and os.path.join(arguments.cache, "cache.db")
     stores = [database, history, cache, arguments.log]
-    own = [os.path.realpath(os.path.expanduser(path)) for path in stores if path]
+    own = [str(real_path(path)) for path in stores if path]
     paths = {os.path.realpath(STATE_FOLDER), *(path + suffix for path in own for suffix in _BESIDE_A_STORE)}
     names: frozenset[str] = frozenset()
     if not (arguments.real_machine or arguments.mcp or arguments.allow_protected):
@@ -98,8 +99,7 @@ def _database(arguments: argparse.Namespace) -> str | None:
 
 
 def _refuse_in_reach(database: str, workspace: Path) -> None:
-    path = Path(database).expanduser().resolve()
-    if path.is_relative_to(workspace) and Guard(workspace, allow_protected=False).may_read(path):
+    if tools_can_read(database, workspace):
         raise ValueError(
             f"A tool could delete the database {database}, which is in the workspace. Move it out, or into "
             f"{STATE_FOLDER}/."

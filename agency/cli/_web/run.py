@@ -96,7 +96,6 @@ class Run:
             for number, entry in enumerate(conversation.entries)
             if entry.is_open and entry.kind == "approval"
         }
-        self._cuts: set[str] = set()  # The texts of the `shortened` events that the chat has shown.
         self._running_tools = 0
         self._last_event = time.monotonic()
         self._stopped_as = ""
@@ -209,12 +208,8 @@ class Run:
                 self._follow_reply(event)
         elif event.kind == "say":
             conversation.add("agent", event.text)
-        elif event.kind == "left_out":
+        elif event.kind in ("left_out", "shortened"):
             conversation.add("note", event.text)
-        elif event.kind == "shortened":
-            if event.text not in self._cuts:
-                self._cuts.add(event.text)
-                conversation.add("note", event.text)
         elif _is_step(event):
             label, text = describe_event(event)
             conversation.add("step", shorten(text.strip(), _LONGEST_STEP), label=f"{event.agent} {label}")

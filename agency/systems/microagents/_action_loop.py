@@ -133,9 +133,9 @@ class ActionLoop:
             return self.prompt("withheld", result=earlier), ""
         result, code, outcome = None, "", "It was interrupted, and may have taken effect."
         try:
-            value = await agent_run.run.use(agent_run.name, tool, arguments, about=agent_run.request)
-            whole = [as_text(value)]
-            result = "".join(await agent_run.fit(f"a result of {tool.name}", whole, tool.max_chars))
+            run, about = agent_run.run, agent_run.request
+            whole = as_text(await run.use(agent_run.name, tool, arguments, about=about))
+            result = await run.fit_text(f"a result of {tool.name}", whole, tool.max_chars, about=about)
             outcome = f"Result: {result}"
             if tool is self.toolkit.code and isinstance(tool, Sandbox | Python):
                 code = json.loads(self._approved_code[agent_run.name])[sole_parameter(tool)]

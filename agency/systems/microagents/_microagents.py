@@ -11,12 +11,11 @@ from agency._calls.backend import describe as describe_client
 from agency._runtime.event_loops import cancel_and_wait
 from agency._turn.reporting import combine_handlers
 from agency._util.checks import check_count, check_number
-from agency._util.text import normalised, truncate_to_fit
+from agency._util.text import normalised, shorten
 from agency.providers import Local
 from agency.systems._forms import ShortText, one_of, output_model, up_to
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System
-from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import describe
 from agency.systems._toolkit import Toolkit
 from agency.systems.microagents._action_loop import ActionLoop
@@ -141,8 +140,9 @@ class Microagents(System):
         """Add a run to the conversation. An unfinished run adds its calls, so that no call is repeated."""
         said = [] if outcome is None else [f"You: {outcome.answer}"]
         if prime.calls and (outcome is None or outcome.stop != "done"):
-            room = max(self._context_chars // 4, _LEAST_OF_A_CALL * len(prime.calls))
-            reports = truncate_to_fit([call.report for call in prime.calls], room)
+            reports, room = [call.report for call in prime.calls], self._context_chars // 4
+            if sum(map(len, reports)) > room:  # Not `keep_relevant`, which may drop a call altogether.
+                reports = [shorten(text, max(room // len(reports), _LEAST_OF_A_CALL)) for text in reports]
             said.append("\n".join(["That request was not finished. This was done, and stands:", *reports]))
         if said:
             self.conversation += [f"User: {prime.request}", *said]
@@ -193,7 +193,7 @@ class Microagents(System):
         shortlist = [name for name, score in ranked[:_SHORTLIST] if score >= self._reuse_score]
         if not shortlist:
             return None
-        shown = "".join(await caller.run.fit("a request", [request], self._context_chars // 4, about=purpose))
+        shown = await caller.run.fit_text("a request", request, self._context_chars // 4, about=purpose)
         prompt = self.prompts.render("choose", purpose=purpose, request=shown, agents=shortlist)
         chosen = await caller.ask("chooser", prompt, output_model(agent=one_of([*shortlist, _NONE])))
         return None if chosen.agent == _NONE else children[normalised(chosen.agent)]
@@ -270,7 +270,7 @@ class Microagents(System):
         for evolutions in range(self._max_evolutions + 1):
             if agent_run.run.steps_left <= 0:
                 raise StepLimitError("No step is left to try a new prompt with.")
-            prompt = await ask_for_text(agent_run.run, "writer", brief, owner=agent_run.name, sample=number)
+            prompt = await agent_run.run.ask_for_text("writer", brief, owner=agent_run.name, sample=number)
             agent = replace(agent_run.agent, prompt=prompt.strip(), evolutions=evolutions)
             agent_run = caller.child(agent, agent_run.request, agent_run.store, lock)
             await agent_run.emit("evolved" if evolutions else "written", agent.prompt, prompt=agent.prompt)

@@ -2,7 +2,7 @@
 
 from agency.systems._arguments import ARGUMENTS
 from agency.systems._repeats import NUDGE
-from agency.systems._texts import SHORTER
+from agency.systems._run import SHORTER
 
 PROMPTS = {
     "prime": """\

@@ -111,7 +111,7 @@ class MicroagentStore:
     async def keep_code(self, id: str, code: str) -> None:
         """Replace an agent's code, unless the agent has been deleted meanwhile."""
         query = "REPLACE INTO microagent_code SELECT id, ? FROM microagents WHERE id = ?"
-        await self._database.execute_many(query, [(code, id)])
+        await self._database.execute(query, code, id)
 
     async def add_starters(self) -> None:
         """Add each starter that this database has never had."""

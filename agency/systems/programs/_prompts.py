@@ -1,6 +1,6 @@
 """What the model is asked in a program's run."""
 
-from agency.systems._texts import SHORTER
+from agency.systems._run import SHORTER
 
 _CONTEXT = """\
 Objective: {{ objective }}

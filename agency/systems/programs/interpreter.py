@@ -19,7 +19,6 @@ from agency._util.text import fix_surrogates, shorten
 from agency.systems._forms import ShortText, one_of, output_model
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System, TooDeep
-from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import as_arguments
 from agency.systems.programs._cypher import ProgramError
 from agency.systems.programs._examples import Optimization, examples_for, fingerprint
@@ -195,7 +194,7 @@ class Interpreter(System):
                 "finish", objective=state.objective, steps=steps, unfinished=unfinished
             )
 
-        _, answer = await _ask_within_room(state, render, partial(ask_for_text, state.run, "writer"))
+        _, answer = await _ask_within_room(state, render, partial(state.run.ask_for_text, "writer"))
         state.say("AI", answer)
         return answer
 
@@ -265,8 +264,8 @@ class Interpreter(System):
             fields = await state.run.use(state.run.name, tool, arguments)
             if method is None:
                 what, about = f"the result of {tool.name}", f"{state.objective} {node.purpose}"
-                result = await state.run.fit(what, [as_text(fields)], tool.max_chars, about=about)
-                return (parse_arguments(arguments) or {}) | {"observation": "".join(result)}, fields
+                result = await state.run.fit_text(what, as_text(fields), tool.max_chars, about=about)
+                return (parse_arguments(arguments) or {}) | {"observation": result}, fields
         return fields, next(iter(fields.values())) if fields and len(fields) == 1 else fields or ""
 
     async def _arguments(self, state: State, program: Program, node: Node, tool: Tool) -> str:
@@ -286,7 +285,7 @@ class Interpreter(System):
         about = f"{node.purpose} {shorten(text, _MOST_QUERY_CHARS)}"
 
         async def fit(what: str, value: str, limit: int) -> str:
-            return "".join(await state.run.fit(what, [value], limit, about=f"{state.objective} {about}"))
+            return await state.run.fit_text(what, value, limit, about=f"{state.objective} {about}")
 
         async def render() -> str:
             # A node's prompt, with the variables in it, is cut only once the model has refused a prompt.
@@ -306,7 +305,7 @@ class Interpreter(System):
         examples = examples_for(self._optimization, program, node) if self._optimization else []
         role = "decider" if node.kind == "decision" else "actor"
         if output is None:
-            ask = partial(ask_for_text, state.run, role, examples=examples)
+            ask = partial(state.run.ask_for_text, role, examples=examples)
         else:
             ask = partial(state.run.ask, role, output=output, examples=examples)
         prompt, value = await _ask_within_room(state, render, ask)
@@ -324,7 +323,7 @@ class Interpreter(System):
                 "the conversation", lines, state.room, about=question, favour_last=True
             )
             prompt = self.prompts.render("user", chat=chat)
-            return await ask_for_text(state.run, "user", prompt)
+            return await state.run.ask_for_text("user", prompt)
         if self._human is not None:
             with suppress(ToolError):  # The input has ended. A later decision must not guess the answer.
                 if (answer := await self._human.run(question)) is not None:

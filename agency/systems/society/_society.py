@@ -14,7 +14,6 @@ from agency.systems._arguments import arguments_for
 from agency.systems._forms import ShortText, one_of, output_model, up_to
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, System
-from agency.systems._texts import ask_for_text
 from agency.systems._tool_text import needs_fields, unfenced
 from agency.systems._toolkit import Toolkit
 from agency.systems.society._actions import MOST_CALLS, Actions, Setback
@@ -270,7 +269,7 @@ class Society(System):
             text = self.prompts.render(prompt, **await job.situation(self._context_chars, stand_ins), **data)
             try:
                 if output is None:
-                    answer = await ask_for_text(job.run, role, text, owner=person.name)
+                    answer = await job.run.ask_for_text(role, text, owner=person.name)
                 else:
                     answer = await job.run.ask(role, text, output, owner=person.name)
                 break

@@ -67,7 +67,7 @@ class Briefing:
         readings = await self._quote_readings(known, share, f"{task.text} {run.goal} {result}")
         room -= sum(map(len, readings))
         share = max(room // 2, room - size(reports))
-        shown_result = "".join(await run.fit(_RESULTS, [result], share, about=task.text))
+        shown_result = await run.fit_text(_RESULTS, result, share, about=task.text)
         return run.prompts.render(
             "review",
             objective=run.goal,

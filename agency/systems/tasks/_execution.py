@@ -7,6 +7,7 @@ from agency._turn.teams.progress import InnerHistory
 from agency._turn.teams.work_done import with_work_done
 from agency._turn.transcript import Transcript
 from agency.messages import STEERING
+from agency.systems.tasks._readings import start_of_task
 
 Save = Callable[[Sequence[Message]], Awaitable[None]]
 
@@ -59,8 +60,7 @@ def _without_broken_reply(executor: Agent) -> Sequence[Message]:
 
 def _condensed(messages: Sequence[Message]) -> list[Message]:
     """Return the messages with an account in place of the task's calls. If nothing was done, return []."""
-    asked = max((n for n, m in enumerate(messages) if m.role == "user" and m.origin is None), default=0)
-    start = next((n for n in range(asked, len(messages)) if messages[n].tool_calls), None)
+    start = next((n for n in range(start_of_task(messages), len(messages)) if messages[n].tool_calls), None)
     if start is None:
         return list(messages) if any(m.text.startswith(_GO_ON) for m in messages) else []
     return [*messages[:start], Message("user", _with_calls(_GO_ON, messages), origin=STEERING)]

@@ -1,7 +1,7 @@
 """What the model is asked in the task loop."""
 
 from agency.systems._repeats import NUDGE
-from agency.systems._texts import SHORTER
+from agency.systems._run import SHORTER
 
 PROMPTS = {
     "execute": """\

@@ -39,6 +39,6 @@ async def quote(
     texts = {}
     for done, index in enumerate(sorted(range(len(kept)), key=lambda index: len(kept[index][1]))):
         share = room // (len(kept) - done)
-        texts[index] = "".join(await run.fit(what, [kept[index][1]], max(share, 0), about=about))
+        texts[index] = await run.fit_text(what, kept[index][1], max(share, 0), about=about)
         room -= len(texts[index])
     return shown + [f"{heading}{joint}{texts[index]}" for index, (heading, _) in enumerate(kept)]

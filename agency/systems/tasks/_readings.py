@@ -66,11 +66,15 @@ class Checked(NamedTuple):
         return f"{self.reading.call} ({when}):", _CHANGED if self.is_current is False else text
 
 
+def start_of_task(messages: Sequence[Message]) -> int:
+    """Return the index of the message that gave the executor its task."""
+    return max((n for n, m in enumerate(messages) if m.role == "user" and m.origin is None), default=0)
+
+
 def readings_in(messages: Sequence[Message]) -> Iterator[Reading]:
-    """Yield the calls that have ended since a task was set."""
-    asked = max((n for n, m in enumerate(messages) if m.role == "user" and m.origin is None), default=0)
+    """Yield each of the task's calls that has a result."""
     calls: dict[str, ToolCall] = {}
-    for message in messages[asked:]:
+    for message in messages[start_of_task(messages) :]:
         calls |= {call.id: call for call in message.tool_calls if call.name not in _OF_NO_USE_LATER}
         if (call := calls.get(message.tool_call_id or "")) is not None:
             text = message.text
