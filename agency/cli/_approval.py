@@ -20,11 +20,11 @@ def asker(view: TerminalView) -> Callable[[str], Awaitable[str]]:
     return ask
 
 
-def places_of_risk(built_in: Iterable[Tool], served: Iterable[Tool]) -> dict[str, str]:
-    """Return where each tool runs that the user must be asked about, by the tool's name."""
+def tools_to_confirm(built_in: Iterable[Tool], served: Iterable[Tool]) -> dict[str, str]:
+    """Return the names of the tools whose calls the user must confirm, each with where it runs."""
     on_the_machine = [tool for tool in built_in if isinstance(tool, Python | Bash) and not tool.isolated]
-    places = {tool.name: "your machine" for tool in on_the_machine}
-    return places | {tool.name: "an MCP server" for tool in served}
+    where_run = {tool.name: "your machine" for tool in on_the_machine}
+    return where_run | {tool.name: "an MCP server" for tool in served}
 
 
 def spelled_out(call: ToolCall) -> str:
@@ -34,12 +34,12 @@ def spelled_out(call: ToolCall) -> str:
 
 
 def approver(
-    arguments: argparse.Namespace, view: TerminalView, places: Mapping[str, str]
+    arguments: argparse.Namespace, view: TerminalView, where_run: Mapping[str, str]
 ) -> Callable[[ToolCall], Awaitable[bool | Decline]]:
     """Ask before a call that runs on the real machine, or on an MCP server, whose tools may do anything."""
 
     async def approve(call: ToolCall) -> bool | Decline:
-        if arguments.yes or (where := places.get(call.name)) is None:
+        if arguments.yes or (where := where_run.get(call.name)) is None:
             return True
         try:
             return await ask_about(call, view, where)
@@ -49,7 +49,7 @@ def approver(
     return approve
 
 
-def after(first: Approve | None, second: Approve) -> Approve:
+def chained(first: Approve | None, second: Approve) -> Approve:
     """Return an `approve` that puts a call to `second` once `first` has agreed to it or changed it."""
 
     async def approve(call: ToolCall) -> Decision:

@@ -26,7 +26,7 @@ from agency import (
 from agency._turn.reporting import combine_handlers
 from agency._turn.teams.progress import agent_data
 from agency._util.text import one_line
-from agency.cli._approval import after, ask_about
+from agency.cli._approval import ask_about, chained
 from agency.cli._history import HistoryFile
 from agency.cli._options import TRIM_TO, add_agent_arguments, check_counts
 from agency.cli._own_agent import add_own_agent_argument, open_agent
@@ -84,9 +84,9 @@ async def run(arguments: argparse.Namespace) -> int:
         steps = _WORKSPACE_STEPS if arguments.workspace and not arguments.agent else own.config.max_steps
         async with open_tools(arguments, view, own=own_names) as opened:
             agent = own.fork(
-                tools=[*opened.project.carried_by([*own_tools, *opened.tools]), *hosted],
+                tools=[*opened.project.add_as_tool_instructions([*own_tools, *opened.tools]), *hosted],
                 max_steps=arguments.max_steps or steps,
-                approve=after(own.config.approve, opened.approve),
+                approve=chained(own.config.approve, opened.approve),
                 on_event=combine_handlers(own.config.on_event, view),
             )
             await _chat(agent, attachments, arguments, view)
@@ -113,7 +113,7 @@ async def _chat(
         async with nullcontext() if history is None else history.locked():
             if history is not None and history.has_changed():
                 agent = await _resumed(blank, history, arguments)
-            # An exchange runs on a fork, so that one which comes to nothing can be discarded.
+            # An exchange runs on a fork, which is discarded if the model gave no reply.
             attempt = agent.fork(conversation=agent.config.conversation)
             try:
                 await _exchange(attempt, prompt, attachments, arguments, view)

@@ -17,7 +17,7 @@ from agency.wrappers.logged.writer import Writer
 
 
 def logged(client: Client, arguments: argparse.Namespace) -> Client:
-    """Call this last, so that the log also has the cache's hits."""
+    """Add `--log` to a client. Make it the outermost wrapper, so that the log also has the cache's hits."""
     return client if arguments.log is None else Logged(client, arguments.log)
 
 

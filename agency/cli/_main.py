@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
-    """Also read a text that comes after a path and a flag, which argparse leaves over."""
+    """Parse the command line, including a turn or an objective after a flag, which argparse leaves over."""
     parser = make_parser()
     arguments, rest = parser.parse_known_args(words)
     if arguments.command == "log" and arguments.turn is None and rest and not rest[0].startswith("-"):

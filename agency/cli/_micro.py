@@ -67,7 +67,7 @@ async def run(arguments: argparse.Namespace) -> int:
     async with open_tools(arguments, view, writes_code=True) as opened:
         agent = make_agent("prime", arguments, connection, tools=opened.tools, approve=opened.approve)
         microagents = make_microagents(
-            opened.project.told_to(agent),
+            opened.project.add_as_system_message(agent),
             path=path,
             embedder=embedder,
             on_event=view,

@@ -27,14 +27,14 @@ class Project:
     instructions: str | None = None
     tools: Sequence[Tool] = ()
 
-    def told_to(self, agent: Agent) -> Agent:
+    def add_as_system_message(self, agent: Agent) -> Agent:
         """Give the instructions to a system's agent, from which each of its roles is forked."""
         if self.instructions is None:
             return agent
         messages = [*agent.messages, Message("system", self.instructions)]
         return agent.fork(messages=messages, conversation=agent.config.conversation)
 
-    def carried_by(self, tools: Sequence[Tool]) -> list[Tool]:
+    def add_as_tool_instructions(self, tools: Sequence[Tool]) -> list[Tool]:
         """Give the instructions to one of the tools, for a conversation that is stored.
 
         A tool's instructions reach each request but never the history, so no outdated copy stays there.

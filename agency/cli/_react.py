@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> int:
     view = TerminalView()
     async with open_tools(arguments, view) as opened:
-        tools = opened.project.carried_by(opened.tools)
+        tools = opened.project.add_as_tool_instructions(opened.tools)
         agent = make_agent("react", arguments, tools=tools, approve=opened.approve)
         react = make_react(
             agent, structured=arguments.structured, max_steps=arguments.max_steps, on_event=view

@@ -22,7 +22,7 @@ async def run(arguments: argparse.Namespace) -> int:
     async with open_tools(arguments, view, writes_code=True) as opened:
         agent = make_agent("Leader", arguments, tools=opened.tools, approve=opened.approve)
         society = make_society(
-            opened.project.told_to(agent),
+            opened.project.add_as_system_message(agent),
             path=arguments.db,
             max_people=arguments.max_people,
             on_event=view,

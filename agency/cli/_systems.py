@@ -45,7 +45,7 @@ async def make_task_loop(
     name: str = "tasks",
     **options: Any,
 ) -> TaskLoop:
-    """An objective is stored apart for each set of `folders` and MCP `servers` that the tools see."""
+    """An objective is stored separately for each set of `folders` and MCP `servers` that the tools see."""
     path = path or default_database("tasks")
     name = await task_table(path, name, objective, folders, servers)
     return TaskLoop(agent, path=path, name=name, **_sized_for(agent) | options)

@@ -59,7 +59,7 @@ async def run(arguments: argparse.Namespace) -> int:
     async with open_tools(arguments, view) as opened:
         agent = make_agent(worker, arguments, tools=opened.tools, approve=opened.approve)
         loop = await make_task_loop(
-            opened.project.told_to(agent),
+            opened.project.add_as_system_message(agent),
             objective,
             opened.folders,
             arguments.mcp,

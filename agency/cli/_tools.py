@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agency import Decline, Tool, ToolCall
-from agency.cli._approval import approver, asker, places_of_risk
+from agency.cli._approval import approver, asker, tools_to_confirm
 from agency.cli._mcp import add_mcp_argument, open_mcp_tools, refuse_configs_in_reach, start_folders
 from agency.cli._project import Project, read_project
 from agency.cli._script import note
@@ -136,7 +136,7 @@ async def open_tools(
         open_mcp_tools(arguments, taken) as served,
     ):
         view.files = next((tool for tool in tools if isinstance(tool, Files)), None)
-        approve = approver(arguments, view, places_of_risk(tools, served))
+        approve = approver(arguments, view, tools_to_confirm(tools, served))
         yield Tools(
             [*tools, *project.tools, *map(watcher.watched, served)], approve, folders, watcher, project
         )

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from agency import AgencyError
 from agency._util.checks import import_extra
-from agency.cli._map.clients import check_priced, wrapped
+from agency.cli._map.clients import check_priced, row_client
 from agency.cli._options import (
     TASK_QUEUE,
     add_limit_arguments,
@@ -47,7 +47,7 @@ async def run(arguments: argparse.Namespace) -> int:
     has_limit = arguments.budget is not None or arguments.requests_per_minute or arguments.tokens_per_minute
     if has_limit and not arguments.store:
         note("These limits are this worker's own. To share them, give every worker the same --store.")
-    client, options = wrapped(provider, arguments, name=queue), model_options(arguments, provider)
+    client, options = row_client(provider, arguments, name=queue), model_options(arguments, provider)
     rows = RowAnswerer(client, model_name(arguments.model), options, has_store=bool(arguments.store))
     try:
         temporal = await connect(

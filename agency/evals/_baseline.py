@@ -1,4 +1,4 @@
-"""The check that a baseline can fail a run, which `agency eval` makes before it spends."""
+"""Checking that a baseline covers a run, which `agency eval` does before any call."""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -26,7 +26,7 @@ class Cells(dict[str, Any]):
 
 
 class ReadCases(list[tuple[Case, Row]]):
-    """What `read_cases` gives. `evaluate` takes it too, so a command can check the cases before it spends."""
+    """Cases that have been read. `evaluate` takes them too, so that a command can first check them."""
 
 
 def read_cases(source: Any, prompt: str, *, limit: int | None = None, **reading: Any) -> ReadCases:

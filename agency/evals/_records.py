@@ -133,13 +133,13 @@ class Comparison:
 
 
 def criteria_of(scores: Mapping[str, object]) -> dict[str, str]:
-    """Return what each `judge` or `--expect` goes by. A user's function does not say."""
+    """Describe what each `judge` or `--expect` measures. A user's function has no such description."""
     found = {name: getattr(score, "criterion", None) for name, score in scores.items()}
     return {name: criterion for name, criterion in found.items() if isinstance(criterion, str)}
 
 
 def changed_criterion(earlier: Mapping[str, str], today: Mapping[str, str], score: str) -> str | None:
-    """Say so if a score measures something else than it did, which would pass for a change in the agent."""
+    """Return a message if a score's criterion has changed, which would look like a change in the agent."""
     if score in earlier and score in today and earlier[score] != today[score]:
         return f"Its score {score!r} went by {earlier[score]}, and this run's goes by {today[score]}."
     return None

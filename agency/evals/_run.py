@@ -61,6 +61,7 @@ class Run:
         in_batches = [number for number, trial in enumerate(self._trials) if trial.agent in batched]
         live = [number for number, trial in enumerate(self._trials) if trial.agent not in batched]
         lanes = [(in_batches, BATCH_CONCURRENCY * len(batched)), (live, self._concurrency or CONCURRENCY)]
+        # Batched and live trials run side by side, each kind under its own limit on concurrency.
         await _for_each(lanes, lambda lane: _for_each(lane[0], self._try, lane[1]), len(lanes))
         await _for_each(self._waiting, lambda job: self._grade(*job), BATCH_CONCURRENCY)
 
@@ -116,13 +117,13 @@ class Run:
         case = cells_of(self._cases[result.index][1])
         with recorded() as recorder:
             try:
-                given, is_the_end = await grade(name, self._scores[name], case, result.value)
+                given, stops_run = await grade(name, self._scores[name], case, result.value)
             finally:  # Other scores may have changed the trial meanwhile, and a cancelled call costs too.
                 trial = self._trials[number]
                 usd = total([trial.judge_usd, *(attempt.original_usd() for attempt in recorder.attempts)])
                 self._trials[number] = replace(trial, judge_usd=usd)
         self._trials[number] = replace(self._trials[number], scores=trial.scores | {name: given})
-        if is_the_end:
+        if stops_run:
             self._stopped_by = self._stopped_by or f"this: {given.reason}"
         if name in self._batched_scores[-1:]:
             await self._report_progress()

@@ -30,9 +30,8 @@ _FAILURES = (
     errors.Paused,
 )
 _OUTAGES = ("TransientError", "IncompleteReplyError", "RequestError")
-_TAKES_NO_TOOLS = re.compile(
-    r"no place for tools|support tools|support tool use"
-)  # Local, Ollama, OpenRouter.
+# How `Local`, Ollama and OpenRouter say that a model cannot call tools.
+_TAKES_NO_TOOLS = re.compile(r"no place for tools|support tools|support tool use")
 
 
 async def answer(
@@ -40,7 +39,7 @@ async def answer(
 ) -> tuple[Trial, Result[Any]]:
     """Return the trial with its answer. If there is none, the trial has its grades already.
 
-    `recorder` is that of the scope. The caller holds it, so that a cancelled answer has its cost too.
+    The caller has put `recorder` in the scope, so that it can read the cost of a cancelled answer too.
     """
     text, attachments = case.asked
     result = Result(index=index, item=case, value=None, error=None, turn=recorder.record())
@@ -71,7 +70,7 @@ async def answer(
 
 
 async def grade(name: str, score: Score, case: Cells, value: Any) -> tuple[Grade, bool]:
-    """Return the grade, and whether its error would strike every other case too."""
+    """Return the grade, and whether the score failed in a way that would fail every other case too."""
     try:
         with stray_cancellation_as_error():
             return _checked(await call_and_await(score, case, value)), False

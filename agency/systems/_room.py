@@ -11,7 +11,7 @@ from agency._util.checks import check_count
 from agency.config import Config
 from agency.tools._ranking import text_scores
 
-_USUAL_ROOM = 16_000  # For a model whose context is not known.
+_USUAL_ROOM = 16_000  # In characters, for a model whose context is not known.
 _MOST_ROOM = 64_000  # Every step pays for the room that it fills.
 _CHARS_PER_TOKEN = 1.5  # English has about 4, so the rest of the prompt and the reply fit too.
 _LEAST_PASSAGE_CHARS = 30
@@ -77,7 +77,7 @@ def notes_of_cuts(text: str) -> set[str]:
 
 
 def _note(passages: Sequence[_Passage]) -> str:
-    """Return what stands for these passages. Its count takes in those of any earlier cuts among them."""
+    """Return the note that replaces these passages. Its count includes what earlier notes there replaced."""
     text = "".join(passage.text for passage in passages)
     return f"\n[... {len(text) + sum(map(int, _EARLIER_NOTE.findall(text)))} characters cut ...]\n"
 
@@ -100,14 +100,14 @@ def _choose(passages: Sequence[_Passage], limit: int, objective: str) -> set[int
     scores = [max(own[n + 1], _NEIGHBOUR_WEIGHT * max(own[n], own[n + 2])) for n in range(len(passages))]
     ends_first = sorted(range(len(passages)), key=lambda n: (passages[n].depth, -passages[n].source))
     best_first = sorted(ends_first, key=lambda n: -scores[n])
-    # A text's ends say what it is and how it came out, so those of the newest get a third of the room.
+    # A text's first and last passages say what it is and how it came out, so they get a third of the room.
     ends = [n for n in ends_first if passages[n].depth == 0]
 
     note = len(_note(passages))
     kept, used = {-1, len(passages)}, note  # No note is needed beyond the first passage or the last.
     for candidates, room in (ends, note + (limit - note) // 3), (best_first, limit):
         for n in candidates:
-            # A passage splits a cut in two, shortens it or closes it.
+            # Keeping a passage adds a note if it splits a cut in two, and saves a note if it closes a cut.
             cost = len(passages[n].text) + note * (1 - (n - 1 in kept) - (n + 1 in kept))
             if n not in kept and used + cost <= room:
                 kept.add(n)

@@ -108,11 +108,13 @@ def _today() -> str:
 
 
 def _new_branch() -> str:
-    """Not `new_id`: in a workflow it would take an id that the replay of an older run needs for later."""
+    """Not `new_id`, which in a workflow would shift the later ids of a run that began under release 0.2."""
     return os.urandom(16).hex()
 
 
 class System:
+    """The base of every system: it checks the arguments that they share, and starts each `Run`."""
+
     def __init__(
         self,
         agent: Agent,
@@ -186,7 +188,7 @@ class Run:
         self._parents: dict[str, str | None] = {}
         self._recorders: list[Recorder] = []  # One for each time that the run was started or resumed.
         self._call_numbers = itertools.count(1)
-        self._latest_calls: list[Message] = []  # With the versions of files that the run's roles know.
+        self._latest_calls: list[Message] = []  # They hold the version of each file that the run has read.
         self._shortened: set[str] = set()
 
     def fork(self, name: str, *, parent: str | None = None, **overrides: Any) -> Agent:
@@ -200,7 +202,7 @@ class Run:
         return self._agent.fork(name, **options)
 
     def role(self, role: str, owner: str | None = None, **overrides: Any) -> Agent:
-        """Return an agent that does one job for its owner, silently and, unless told, without tools."""
+        """Return the agent `owner/role`, which does not stream and by default has no tools."""
         owner = owner or self.name
         options: dict[str, Any] = {"tools": None, "tool_choice": None, "stream": False} | overrides
         return self.fork(f"{owner}/{role}", parent=owner, **options)
@@ -281,7 +283,7 @@ class Run:
             await self.emit("shortened", self.name, text)
 
     async def conclude(self, last_call: Awaitable[str]) -> None:
-        """Take the answer of a run that ends early from one last call. Its failure must not hide why."""
+        """Get an answer for a run that ends early. If this call fails, the run keeps its reason to stop."""
         try:
             self.answer = (await last_call).strip() or self.answer
         except (AgencyError, GaveUp) as error:

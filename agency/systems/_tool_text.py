@@ -37,7 +37,7 @@ def describe_input(tool: ToolSpec) -> str:
     properties = tool.schema.get("properties", {})
     if not properties:
         return "nothing"
-    # A command is much easier to write without JSON's quoting, which is worth more than its optional timeout.
+    # A command is much easier to write without JSON's quoting, so its optional timeout is not mentioned.
     name = sole_parameter(tool)
     if name and properties.keys() <= {name, "timeout"} and properties[name].get("type") == "string":
         return f"the {name}, as plain text"

@@ -281,7 +281,7 @@ class _Steps:
         names = ("model", "max_tokens", "temperature", "stop", "params", "effort")
         options = {name: getattr(request, name) for name in names}
         asker = Agent(self.run.name, client=self.client, messages=request.messages, **options)
-        asker._state.question = WHOLE_HISTORY  # noqa: SLF001  The outer agent deals with a refused message.
+        asker._state.question = WHOLE_HISTORY  # noqa: SLF001  (the outer agent handles a refusal)
         try:
             chosen = await asker.respond(
                 output=output_model(thought=ShortText, action=one_of(actions), input=Text)

@@ -46,7 +46,7 @@ async def test_an_agent_in_a_long_tree_opens_in_view_with_its_system_prompt(web,
     conversation = Conversation(A, "ReAct", "A long tree")
     for number in range(60):
         text = f"Question {number}." + "\nAnd more." * 60
-        conversation.board.hear(
+        conversation.board.on_event(
             Event("message", agent=f"helper {number}", parent="react", text=text, data={"role": "user"})
         )
     await store(web, conversation)

@@ -209,7 +209,7 @@ async def test_a_shortened_text_is_a_note_in_the_chat(start, server):
     server.add(Fault.stall())
     async with start() as chats:
         await send(chats, "Read it.", "Task loop")
-        chats.runs[A].hear(Event("shortened", agent="tasks", text="Only a part of a.txt fits."))
+        chats.runs[A].on_event(Event("shortened", agent="tasks", text="Only a part of a.txt fits."))
         await chats.runs[A].stop("cancelled")
         assert texts(await ended(chats), "note") == ["Only a part of a.txt fits.", "Cancelled."]
 

@@ -139,7 +139,7 @@ async def test_a_race_has_one_winner_and_leaves_no_task_running():
     assert (len(of_kind(outcome, "kept")), len(of_kind(outcome, "cancelled"))) == (1, 2)
     board = Board()
     for event in outcome.events:
-        board.hear(event)
+        board.on_event(event)
     assert [card.name for card in board.cards.values() if card.busy] == []
     [judged] = asked(client, "Criticise")
     assert "Ran sandbox: print(2 + 3)\nResult: 5\nAnswered: 5" in judged

@@ -26,7 +26,7 @@ _INCOMPLETE, _WORSE, _INTERRUPTED = 3, 4, 130
 
 
 class _Once(argparse.Action):
-    """Other flags are repeated to compare their values, so a second value must not silently win."""
+    """Refuses a repeated flag. A user may expect its values to be compared, as those of --model are."""
 
     def __call__(self, parser: Any, arguments: Any, value: Any, flag: str | None = None) -> None:
         if getattr(arguments, self.dest) is not self.default:

@@ -14,7 +14,7 @@ from agency.cli._options import budget_limit, given_options, make_state_folder
 from agency.cli._script import model_name, note
 from agency.tables._batches import JobBatches, in_batches
 
-# The flags of `agency map` that one agent does not take from the command line of `agency eval`.
+# `open_row_agent` reads these flags. `agency eval` lacks them, or applies them itself to all of its agents.
 _UNSET = dict.fromkeys(("model", "agent", "system", "budget", "store", "memory", "dry_run", "cancel"))
 
 

@@ -11,7 +11,7 @@ from agency.cli._log.prompt import Prompt, read_prompt
 _SHORTEST_CACHED_INPUT = 512  # No vendor caches fewer tokens.
 _TURNS_TO_LOOK_BACK = 10
 
-Line = tuple[str | None, str, str | None]
+PrefixKey = tuple[str | None, str, str | None]
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,16 @@ class Break:
     usd: float | None
 
 
-def line_of(call: LoggedCall) -> Line:
-    """Return what the calls have in common that are expected to share a prefix."""
+def prefix_key(call: LoggedCall) -> PrefixKey:
+    """Return a key that is equal for calls that are expected to share a prefix."""
     return call.conversation, call.record.purpose, call.endpoint
 
 
 class Breaks:
-    """Takes a turn's calls in order. Only a request that a server has answered is in its prompt cache."""
+    """Finds the breaks in a turn's calls, given in order. A server caches only the requests it answers."""
 
     def __init__(self) -> None:
-        self._latest: dict[Line, tuple[LoggedCall, Prompt]] = {}
+        self._latest: dict[PrefixKey, tuple[LoggedCall, Prompt]] = {}
 
     async def look_back(self, log: Log, turn: LoggedTurn) -> None:
         """Begin with the last requests of the conversation's latest earlier turn that had an answer."""
@@ -51,16 +51,16 @@ class Breaks:
             user=turn.user, conversation=turn.conversation, until=turn.started, limit=_TURNS_TO_LOOK_BACK
         )
         for earlier in (each for each in turns if each.id < turn.id):
-            last = {line_of(call): call for call in await log.calls(earlier.id) if _was_answered(call)}
+            last = {prefix_key(call): call for call in await log.calls(earlier.id) if _was_answered(call)}
             if last:
-                self._latest = {line: (call, read_prompt(call.body)) for line, call in last.items()}
+                self._latest = {key: (call, read_prompt(call.body)) for key, call in last.items()}
                 return
 
     def check(self, call: LoggedCall, prompt: Prompt) -> Break | None:
         if not _was_answered(call):
             return None
-        earlier, before = self._latest.get(line_of(call), (call, prompt))
-        self._latest[line_of(call)] = call, prompt
+        earlier, before = self._latest.get(prefix_key(call), (call, prompt))
+        self._latest[prefix_key(call)] = call, prompt
         change = first_change(before, prompt, (earlier.record.model or "", call.record.model or ""))
         if change is None:
             return None

@@ -11,7 +11,7 @@ from agency.cli._log.prompt import Entry, Prompt, abbreviated, as_json
 _CONTEXT_CHARS, _EXCERPT_CHARS = 30, 90
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Messages in a row that both requests have, that only the earlier one has, or that only this one has."""
 
     kind: Literal["same", "dropped", "new"]
@@ -28,17 +28,17 @@ class Change:
     after: str
 
 
-def align(before: Sequence[Entry], after: Sequence[Entry]) -> list[Run]:
+def align(before: Sequence[Entry], after: Sequence[Entry]) -> list[Segment]:
     shared = _shared_length(before, after)
-    runs = [Run("same", after[:shared])]
+    segments = [Segment("same", after[:shared])]
     before, after = before[shared:], after[shared:]
     matcher = SequenceMatcher(None, [entry.text for entry in before], [entry.text for entry in after])
     for tag, start, end, new_start, new_end in matcher.get_opcodes():
         if tag == "equal":
-            runs.append(Run("same", after[new_start:new_end]))
+            segments.append(Segment("same", after[new_start:new_end]))
         else:
-            runs += [Run("dropped", before[start:end]), Run("new", after[new_start:new_end])]
-    return [run for run in runs if run.entries]
+            segments += [Segment("dropped", before[start:end]), Segment("new", after[new_start:new_end])]
+    return [segment for segment in segments if segment.entries]
 
 
 def changed_fields(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
@@ -75,8 +75,8 @@ def first_change(before: Prompt, after: Prompt, models: tuple[str, str]) -> Chan
 
 def repeated_share(before: Prompt, after: Prompt) -> float:
     """Return the share of a request's text that is not new messages."""
-    runs = align(before.messages, after.messages)
-    new = sum(_size(entry.text) for run in runs if run.kind == "new" for entry in run.entries)
+    segments = align(before.messages, after.messages)
+    new = sum(_size(entry.text) for segment in segments if segment.kind == "new" for entry in segment.entries)
     texts = [as_json(after.tools), *(entry.text for entry in [*after.system, *after.messages])]
     return 1 - new / sum(map(_size, texts))
 

@@ -11,7 +11,7 @@ _SYSTEM_FIELDS = ("system", "systemInstruction", "instructions")
 _TOOL_FIELDS = ("tools", "tool_schemas")
 _CONTENT_FIELDS = ("content", "parts", "text")
 _TEXT_TYPES = ("text", "input_text", "output_text")
-# A model reads none of these. A cache marker moves on with each request.
+# A model reads none of these fields, and a cache marker is on another message in each request.
 _UNREAD = ("cache_control", "prompt_cache_breakpoint", "agent_data")
 
 _SPEAKER = re.compile(r"(?:\A|\n)(System|User|Assistant):(?: |\Z)")

@@ -1,4 +1,4 @@
-"""A turn's calls, each with what is new in its body, and those as JSON."""
+"""A turn's calls, each with what is new in its body, and the JSON form of such a call."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any
 
 from agency import Log, LoggedCall, LoggedTurn, Reply
 from agency._util.fields import without_unset
-from agency.cli._log.breaks import Break, Breaks, line_of
-from agency.cli._log.changes import Run, align, changed_fields
+from agency.cli._log.breaks import Break, Breaks, prefix_key
+from agency.cli._log.changes import Segment, align, changed_fields
 from agency.cli._log.prompt import Prompt, read_prompt
 
 
@@ -19,8 +19,8 @@ class Step:
         number: Its place in the turn, from 1.
         compared_with: The earlier call's number. If it is None, all of the body is new.
         earlier_reply: That call's reply.
-        options: Those that changed, with None for each that has gone.
-        tools: Likewise.
+        options: The options that changed, with None for each that has gone.
+        tools: The tools that changed, in the same form.
         messages: The system prompt, and then the other messages.
     """
 
@@ -30,12 +30,12 @@ class Step:
     earlier_reply: Reply | None
     options: dict[str, Any]
     tools: dict[str, Any]
-    messages: list[Run]
+    messages: list[Segment]
     prefix_break: Break | None
 
     def to_dict(self) -> dict[str, Any]:
         call, broken = self.call, self.prefix_break
-        runs = [
+        segments = [
             {kind: [entry.sent for entry in entries] if kind == "new" else len(entries)}
             for kind, entries in self.messages
         ]
@@ -50,7 +50,7 @@ class Step:
             compared_with=self.compared_with,
             options=self.options,
             tools=self.tools,
-            messages=runs,
+            messages=segments,
             prefix_break=broken and cost and vars(broken.change) | cost,
             reply=call.reply and call.reply.to_dict(),
             error=call.error,
@@ -65,9 +65,9 @@ async def read_steps(log: Log, turn: LoggedTurn) -> AsyncIterator[Step]:
     for number, call in enumerate(await log.calls(turn.id), start=1):
         prompt = read_prompt(call.body)
         # A system starts a conversation for each request, and the requests of one agent have much in common.
-        line, agent = line_of(call), (call.record.agent, call.record.purpose)
-        compared_with, reply, before = latest.get(line) or latest.get(agent) or (None, None, Prompt())
-        latest[line] = latest[agent] = number, call.reply, prompt
+        key, agent = prefix_key(call), (call.record.agent, call.record.purpose)
+        compared_with, reply, before = latest.get(key) or latest.get(agent) or (None, None, Prompt())
+        latest[key] = latest[agent] = number, call.reply, prompt
         yield Step(
             number,
             call,

@@ -30,7 +30,7 @@ def check_priced(client: Client, arguments: argparse.Namespace) -> None:
         raise ValueError(f"No price is known for {backend.model}, so --budget cannot be kept.")
 
 
-def wrapped(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:
+def row_client(client: Client, arguments: argparse.Namespace, name: str = "default") -> Client:
     """Add the flags' limits. Processes with the same `--store` and the same `name` share them."""
     if arguments.budget is not None:
         client = Budget(client, usd=arguments.budget, store=arguments.store, name=name)
@@ -66,8 +66,8 @@ async def open_row_agent(arguments: argparse.Namespace, name: str = "map") -> As
         return
     provider = open_provider(arguments)
     check_priced(provider, arguments)
-    only_looks = arguments.dry_run or arguments.cancel  # It then makes no folder for --cache, and no --log.
-    client = provider if only_looks else wrapped(provider, arguments)
+    asks_nothing = arguments.dry_run or arguments.cancel  # So no file is made for --cache or --log.
+    client = provider if asks_nothing else row_client(provider, arguments)
     try:
         yield row_agent(client, arguments.system, model_options(arguments, provider), name)
     finally:

@@ -34,7 +34,7 @@ _ATTEMPTS = 5  # For when a worker dies. The worker's own `Retrying` deals with 
 
 
 class _LastLimit:
-    """Admits every attempt, after all real limits. It tells a row that is paid for from a row that waits."""
+    """A limit that comes last and admits all. Once it is passed, the row's call is being paid for."""
 
     order: tuple[Any, ...] = (math.inf,)
     is_slot = False

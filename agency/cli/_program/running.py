@@ -152,7 +152,7 @@ async def _interpreter(
     **options: Any,
 ) -> Interpreter:
     return await make_interpreter(
-        opened.project.told_to(agent),
+        opened.project.add_as_system_message(agent),
         programs,
         arguments,
         opened.watcher,

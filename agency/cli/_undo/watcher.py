@@ -1,6 +1,6 @@
 """Copying files before a tool call can change them, and noting what the call changed.
 
-The files are looked at before and after each call, so that what the user edits between calls, as in a long
+The files are scanned before and after each call, so that what the user edits between calls, as in a long
 chat, is not taken for the work of the tools.
 """
 
@@ -104,7 +104,7 @@ class Watcher:
         await self._in_order(lambda: self._begin(roots or self._roots))
 
     async def end(self) -> None:
-        # The call has taken effect, so it must not be reported as failed. The next look raises the error.
+        # The call has taken effect, so it must not be reported as failed. The next scan raises the error.
         with suppress(OSError):
             await self._in_order(self._end)
 
@@ -142,17 +142,17 @@ class Watcher:
                 store.tidy()
                 self._run = store, *store.add(self._command, self._skipped)
         record = self._run[1]
-        if self._watched:  # The look after the last call failed.
-            self._look(record, self._watched, by_tools=True)
+        if self._watched:  # The scan after the last call failed.
+            self._scan(record, self._watched, by_tools=True)
             self._watched = ()
-        self._look(record, roots, by_tools=False, is_call_next=True)
+        self._scan(record, roots, by_tools=False, is_call_next=True)
         self._watched = roots
         self._ever_watched.update(roots)
 
     def _end(self) -> None:
         self._calls -= 1
         if self._run is not None and self._watched and not self._calls:
-            self._look(self._run[1], self._watched, by_tools=True)
+            self._scan(self._run[1], self._watched, by_tools=True)
             self._watched = ()
 
     def _finish(self) -> list[str]:
@@ -162,8 +162,8 @@ class Watcher:
         try:
             if not record.copies.is_dir():
                 raise OSError(f"The copies in {record.folder} were deleted, so this run cannot be undone.")
-            # The last look also finds changes by a process that ran on after its tool call had ended.
-            self._look(record, sorted(self._ever_watched), by_tools=bool(self._watched))
+            # The last scan also finds changes by a process that ran on after its tool call had ended.
+            self._scan(record, sorted(self._ever_watched), by_tools=bool(self._watched))
             with store.locked():
                 record.finish()
                 lines = summary(record)
@@ -173,10 +173,10 @@ class Watcher:
             lock.release()
         return lines
 
-    def _look(
+    def _scan(
         self, record: Record, roots: Sequence[str], *, by_tools: bool, is_call_next: bool = False
     ) -> None:
-        """Record what differs from the last look. Before a call, also copy the files that differ."""
+        """Record what differs from the last scan. Before a call, also copy the files that differ."""
         settled = time.time() - _CLOCK_STEP_SECONDS
         found = {path: status for root in roots for path, status in walk(root, self._skipped)}
         gone = [path for path in self._known.keys() - found.keys() if any(is_within(path, r) for r in roots)]

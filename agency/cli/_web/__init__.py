@@ -30,11 +30,11 @@ async def run(arguments: argparse.Namespace) -> int:
     from agency.cli._web.app import make_app
     from agency.cli._web.conversations import open_chats
     from agency.cli._web.guard import Guard, stored_token
-    from agency.cli._web.store import own_folder
+    from agency.cli._web.store import locked_folder
 
     if not 0 <= arguments.port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {arguments.port}.")
-    with socket.create_server((arguments.host, arguments.port)) as listener, own_folder() as folder:
+    with socket.create_server((arguments.host, arguments.port)) as listener, locked_folder() as folder:
         async with open_chats(arguments, folder) as chats:
             port = listener.getsockname()[1]
             token = stored_token(folder / "token")

@@ -1,4 +1,4 @@
-"""The page's addresses.
+"""The HTTP routes of the web page.
 
 The page polls, and gets only what has changed. A request that stayed open would use up one of the six
 connections that a browser allows for all its tabs, and would have to be resumed after a drop.
@@ -72,7 +72,7 @@ def make_app(chats: Chats, guard: Guard) -> fastapi.FastAPI:
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     for kind in (NotFound, ValueError, AgencyError, OSError):
         app.add_exception_handler(kind, _as_response)
-    boot = os.urandom(8).hex()  # After a crash, a page may have seen changes that were not yet stored.
+    boot = os.urandom(8).hex()  # A page fetches all again if this changes: a crash may lose entries.
 
     @app.get("/")
     @app.get("/c/{id}")
@@ -81,7 +81,7 @@ def make_app(chats: Chats, guard: Guard) -> fastapi.FastAPI:
 
     @app.get("/api/state")
     async def state(id: str = "", since: int = 0, listed: _Count = _LISTED, seen: str = "") -> dict[str, Any]:
-        """`seen` is the `digest` of the sidebar that the page has, and `listed` is how many it wants."""
+        """`seen` is the `digest` of the sidebar that the page has, and `listed` is its number of items."""
         latest, runs = await chats.latest(listed + 1), chats.runs
         shown = latest[: max(listed, len(runs) + 1)]
         sidebar = draw("sidebar", shown, systems.labels, runs, id, len(shown) < len(latest))

@@ -44,7 +44,7 @@ def with_files(text: str, files: Sequence[Upload], conversation: Conversation, s
 
 
 def _put(workspace: Workspace, file: Upload) -> str:
-    """Save a file without any folder, and under a new name if other data has its own. Return the name.
+    """Save a file at the top of the workspace, and return its name, which is new if another file had it.
 
     The name is part of an objective, so a file that is sent again must keep it for the objective to resume.
     """

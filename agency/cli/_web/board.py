@@ -43,7 +43,7 @@ class Board:
         self.task_in_hand: int | None = None  # Other workers may be running other tasks.
         self.current_node: tuple[str, str] | None = None  # The program and the node that the run is at.
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if event.kind in ("text", "reasoning", "inference"):
             return
         if event.parent is not None:

@@ -15,11 +15,11 @@ from agency.systems import Outcome
 from agency.tools.tool import error_result
 
 
-class Person(Protocol):
+class TurnView(Protocol):
     """What the plain agent's turn needs of the run that shows it."""
 
     def set_holder(self, holder: Holder | None) -> None:
-        """Get the open conversation, for as long as its agent can be steered."""
+        """Take the open conversation when its agent can be steered, and None when the turn has ended."""
 
     async def decisions(self, awaiting: Sequence[ToolCall]) -> dict[str, Decision]:
         """Show the calls, and wait until at least one of them has a decision."""
@@ -45,17 +45,17 @@ class Histories:
                     holder.add_unfinished_reply(*unfinished)
                 await holder.add_question(with_agent_data(message, id=key))
 
-    async def take_turn(self, agent: Agent, id: str, person: Person) -> str:
+    async def take_turn(self, agent: Agent, id: str, view: TurnView) -> str:
         """Go on with the plain agent's turn from wherever it stands, and return its answer."""
         async with self._hold(agent, id, "") as holder:
             agent = holder.agent
             if agent.messages and not (agent.unfinished or is_broken(agent.messages[-1])):
                 return agent.messages[-1].text  # The server was killed before it had shown this answer.
-            person.set_holder(holder)
+            view.set_holder(holder)
             try:
-                return await _respond(holder, person)
+                return await _respond(holder, view)
             finally:
-                person.set_holder(None)
+                view.set_holder(None)
 
     async def run_react(self, agent: Agent, id: str, question: str) -> Outcome:
         """ReAct takes its turns on a fork of its own, so each of its messages is copied as it comes."""
@@ -92,16 +92,16 @@ def results_of_interrupted(messages: Sequence[Message]) -> list[Message]:
     return [error_result(call, INTERRUPTED) for call in unanswered(messages)]
 
 
-async def _respond(holder: Holder, person: Person) -> str:
+async def _respond(holder: Holder, view: TurnView) -> str:
     decisions: dict[str, Decision] = {}
     while True:
         try:
-            return await holder.agent.respond(decisions=decisions, checkpoint=person.show_decisions)
+            return await holder.agent.respond(decisions=decisions, checkpoint=view.show_decisions)
         except Paused:
             if not holder.agent.awaiting:
                 raise
         await holder.save()
-        decisions = await person.decisions(holder.agent.awaiting)
+        decisions = await view.decisions(holder.agent.awaiting)
 
 
 def _keep(holder: Holder, history: list[Message]) -> None:

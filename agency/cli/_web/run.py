@@ -71,7 +71,7 @@ class Run:
 
     Attributes:
         ended: Is done once the run has ended and is stored.
-        places: Where each tool runs that the user must be asked about, by the tool's name.
+        to_confirm: The names of the tools whose calls the user must confirm, each with where it runs.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Run:
     ) -> None:
         self.conversation = conversation
         self.loop = asyncio.get_running_loop()
-        self.places: dict[str, str] = {}
+        self.to_confirm: dict[str, str] = {}
         self._systems = systems
         self._store = store
         self._spent_before = conversation.spent
@@ -90,7 +90,7 @@ class Run:
         self._reasoning: Entry | None = None
         self._answer: asyncio.Future[str] | None = None
         self._one_question = asyncio.Lock()
-        # The approvals by the numbers of their entries. One that is already open was left by a restart.
+        # The approvals by the numbers of their entries. Entries that are open already predate a restart.
         self._approvals = {
             number: _Approval(entry, entry.key)
             for number, entry in enumerate(conversation.entries)
@@ -165,12 +165,12 @@ class Run:
             finally:
                 self._answer, self._last_event = None, time.monotonic()
 
-    def tell(self, line: str) -> None:
+    def note(self, line: str) -> None:
         self.conversation.add("note", line)
 
     async def approve(self, call: ToolCall) -> bool | Decline:
         """Wait for the user's decision on a system's call. Only the plain agent pauses instead."""
-        if call.name not in self.places:
+        if call.name not in self.to_confirm:
             return True
         approval = self._put_to_user(call, key="")
         decision = await approval.decision
@@ -196,9 +196,9 @@ class Run:
         if holder is not None:
             self._has_opened.set_result(None)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         conversation = self.conversation
-        conversation.board.hear(event)
+        conversation.board.on_event(event)
         if event.kind != "reasoning" or self._reasoning is None:  # The clock runs on while a model thinks.
             self._last_event = time.monotonic()
         if event.kind in ("tool_start", "tool_end") and not self._track_tool(event):
@@ -229,7 +229,7 @@ class Run:
             self._reply = None
 
     def _put_to_user(self, call: ToolCall, key: str) -> _Approval:
-        label = f"Run this on {self.places[call.name]}?" if call.name in self.places else "Run this?"
+        label = f"Run this on {self.to_confirm[call.name]}?" if call.name in self.to_confirm else "Run this?"
         entry = self.conversation.add("approval", spelled_out(call), label=label, key=key, is_open=True)
         approval = self._approvals[len(self.conversation.entries) - 1] = _Approval(entry, call.id)
         return approval

@@ -37,7 +37,7 @@ _LATEST = "SELECT id, system, title, updated FROM conversations ORDER BY updated
 
 
 @contextmanager
-def own_folder() -> Iterator[Path]:
+def locked_folder() -> Iterator[Path]:
     """Give a folder that no other server is using, since each would overwrite the other's conversations."""
     for number in itertools.count(1):
         folder = make_state_folder("web" if number == 1 else f"web-{number}")

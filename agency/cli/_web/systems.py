@@ -10,7 +10,7 @@ from agency import Agent, Decline, Event, Message, Paused, Tool, ToolCall, Usage
 from agency._calls.left_out import model_name
 from agency._calls.scope import current_scope, limited_by
 from agency._turn.reporting import combine_handlers
-from agency.cli._approval import places_of_risk
+from agency.cli._approval import tools_to_confirm
 from agency.cli._options import default_database, make_embedder, make_memory
 from agency.cli._places import programs_database
 from agency.cli._project import Project, read_project
@@ -34,7 +34,7 @@ from agency.cli._undo.files import Skipped
 from agency.cli._undo.survey import choose_skipped, real_roots
 from agency.cli._undo.watcher import Watcher
 from agency.cli._web.conversation import Conversation
-from agency.cli._web.histories import Histories, Person
+from agency.cli._web.histories import Histories, TurnView
 from agency.providers import LocalEmbedder
 from agency.systems import Microagents, Outcome, Program, Programs, TaskLoop
 from agency.wrappers.logged.log import delete_from_logs
@@ -61,20 +61,20 @@ _DEFAULT_PROGRAM = """CREATE
 """
 
 
-class User(Person, Protocol):
+class RunView(TurnView, Protocol):
     """What a system needs of the run that shows it.
 
     Attributes:
-        places: Where each tool runs that the user must be asked about, by the tool's name.
+        to_confirm: The names of the tools whose calls the user must confirm, each with where it runs.
     """
 
-    places: dict[str, str]
+    to_confirm: dict[str, str]
 
-    def hear(self, event: Event) -> None: ...
+    def on_event(self, event: Event) -> None: ...
 
     async def ask(self, question: str) -> str: ...
 
-    def tell(self, line: str) -> None: ...
+    def note(self, line: str) -> None: ...
 
     async def approve(self, call: ToolCall) -> bool | Decline: ...
 
@@ -156,70 +156,70 @@ class Systems:
 
     async def store_message(self, conversation: Conversation, key: str, message: Message) -> None:
         """Give the plain agent a message, which its next run answers."""
-        hear = combine_handlers(self._plain.config.on_event, conversation.board.hear)
-        await self.histories.add(self._plain.fork(on_event=hear), conversation, key, message)
+        on_event = combine_handlers(self._plain.config.on_event, conversation.board.on_event)
+        await self.histories.add(self._plain.fork(on_event=on_event), conversation, key, message)
 
-    async def run(self, conversation: Conversation, text: str, user: User, *, afresh: bool) -> Outcome:
+    async def run(self, conversation: Conversation, text: str, view: RunView, *, afresh: bool) -> Outcome:
         """Have a system work on a text. The plain agent needs none, as its messages are stored.
 
         With `afresh`, the task loop begins an objective again.
         """
         system, workspace = conversation.system, self.workspace_of(conversation)
         async with (
-            Watcher("web", real_roots(self._users_folders(system)), self._skipped, user.tell) as watcher,
+            Watcher("web", real_roots(self._users_folders(system)), self._skipped, view.note) as watcher,
             open_built_in_tools(
                 self._tool_names(system),
                 self._arguments,
                 watcher,
                 workspace=workspace,
                 start=workspace,
-                ask=user.ask,
+                ask=view.ask,
                 code_fetches=system in _WRITE_CODE,
             ) as built_in,
         ):
-            user.places = {} if self._arguments.yes else places_of_risk(built_in, self._served)
+            view.to_confirm = {} if self._arguments.yes else tools_to_confirm(built_in, self._served)
             tools = [*built_in, *map(watcher.watched, self._served)]
             with limited_by(*self._limits):
                 if system == "Agent":
-                    return await self._run_plain(tools, conversation, user)
+                    return await self._run_plain(tools, conversation, view)
                 project = self._project if self.reads_files(conversation) else Project()
                 tools += project.tools
                 agent = self._for_systems.fork(
                     ROOT_NAMES[system],
                     conversation=conversation.id,
-                    tools=project.carried_by(tools) if system == "ReAct" else tools,
+                    tools=project.add_as_tool_instructions(tools) if system == "ReAct" else tools,
                     memory=self._memory_for_tools if tools else self._for_systems.config.memory,
-                    approve=user.approve,
-                    on_event=user.hear,
+                    approve=view.approve,
+                    on_event=view.on_event,
                 )
                 if system != "ReAct":
-                    agent = project.told_to(agent)
+                    agent = project.add_as_system_message(agent)
                 if system == "Task loop":
                     return await self._run_tasks(agent, conversation, text, afresh=afresh)
-                return await self._run_system(agent, tools, watcher, conversation, text, user)
+                return await self._run_system(agent, tools, watcher, conversation, text, view)
 
-    async def _run_plain(self, tools: Sequence[Tool], conversation: Conversation, user: User) -> Outcome:
+    async def _run_plain(self, tools: Sequence[Tool], conversation: Conversation, view: RunView) -> Outcome:
         own = self._plain.config
 
         def pause(call: ToolCall) -> bool:
-            if call.name in user.places:
+            if call.name in view.to_confirm:
                 raise Paused(f"The call of {call.name!r} waits for approval.")
             return True
 
-        # A risky call pauses the turn. `pause` does that, unless the agent has an `approve` of its own.
-        # `needs_approval` is the second choice, since Cancel cannot stop such a tool once it has started.
+        # A call that the user must confirm pauses the turn. `needs_approval` is used for that only if the
+        # agent has its own `approve`, since Cancel cannot stop such a tool once it has started.
         if own.approve is not None:
-            tools = [replace(t, needs_approval=True) if t.name in user.places else t for t in tools]
+            tools = [replace(t, needs_approval=True) if t.name in view.to_confirm else t for t in tools]
         tools = [*(tool for tool in own.tools if isinstance(tool, Tool)), *tools]
         if not FILE_TOOLS.isdisjoint(names := {tool.name for tool in tools}):
             skills = [tool for tool in self._project.tools if tool.name not in names]
-            tools = self._project.carried_by([*tools, *skills])
+            tools = self._project.add_as_tool_instructions([*tools, *skills])
         agent = self._plain.fork(
             tools=[*tools, *(tool for tool in own.tools if not isinstance(tool, Tool))],
             approve=own.approve or pause,
-            on_event=combine_handlers(own.on_event, user.hear),
+            on_event=combine_handlers(own.on_event, view.on_event),
         )
-        answer = await self.histories.take_turn(agent, conversation.id, user)
+        answer = await self.histories.take_turn(agent, conversation.id, view)
         return Outcome(answer=answer, stop="done", usage=Usage(), events=())
 
     async def _run_tasks(
@@ -255,7 +255,7 @@ class Systems:
         watcher: Watcher,
         conversation: Conversation,
         text: str,
-        user: User,
+        view: RunView,
     ) -> Outcome:
         embedder = self._embedder
         match conversation.system:
@@ -267,7 +267,7 @@ class Systems:
                     self.programs,
                     self._arguments,
                     watcher,
-                    ask_user=user.ask,
+                    ask_user=view.ask,
                     embedder=embedder,
                     workspace=self.workspace_of(conversation),
                 )

@@ -23,6 +23,8 @@ _AGENTS_SHOWN = 40
 
 @dataclass(frozen=True, kw_only=True)
 class ActionLoop:
+    """`prompt` renders one of the system's prompts, and `delegate` has another agent answer a request."""
+
     prompt: Callable[..., str]
     delegate: Callable[[AgentRun, str, str], Awaitable[str]]
     toolkit: Toolkit
@@ -32,7 +34,7 @@ class ActionLoop:
     context_chars: int
     _approved_code: dict[str, str] = field(default_factory=dict)  # The running call's arguments, by agent.
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Note the code that really runs, since `approve` may change what an agent wrote."""
         if event.kind == "tool_start" and event.text == self.toolkit.code.name:
             self._approved_code[event.agent] = event.data["arguments"]
@@ -63,7 +65,7 @@ class ActionLoop:
 
     async def last_answer(self, agent_run: AgentRun) -> str:
         """Ask for an answer after the steps have run out."""
-        agent_run.catch_up()
+        agent_run.inherit_calls()
         answer: str = (await self._ask(agent_run, ["answer"])).input
         return answer
 
@@ -74,7 +76,7 @@ class ActionLoop:
             tools = [] if agent_run.caller is None else list(self.toolkit.tools)
             delegate = ["delegate"] if len(agent_run.chain) < self.max_depth else []
             actions = [*tools, *delegate, "answer"]
-        agent_run.catch_up()
+        agent_run.inherit_calls()
         agent_run.run.step()
         move = await self._ask(agent_run, actions)
         may_send_back = agent_run.caller is None and "delegate" in actions and not agent_run.was_sent_back

@@ -22,7 +22,7 @@ class AgentRun:
         attempt: The work that the judge will score. It is None for the prime agent, which is not judged.
         calls: Every call with side effects in the whole run. All of the run's agents share the list.
         inherited: The calls of failed attempts that this agent has been shown.
-        withheld: The keys of the inherited calls that this agent chose to repeat, and was asked to rethink.
+        withheld: The keys of the inherited calls that this agent chose again, and was shown the result of.
         transcript: Each action with its result, and at last the answer.
         snippets: The Python in the transcript that ran without an error, in order.
         proven: The indexes of the snippets that the judge says the answer rests on.
@@ -84,7 +84,7 @@ class AgentRun:
             entry = f"(Code {len(self.snippets)}) {entry}"
         self.transcript.append(entry)
 
-    def catch_up(self) -> None:
+    def inherit_calls(self) -> None:
         """Add the calls of failed attempts to the transcript."""
         for call in self.calls:
             if call.is_left_over and call not in self.inherited:

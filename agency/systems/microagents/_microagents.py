@@ -31,8 +31,8 @@ _CANDIDATES = 3
 _SHORTLIST = 5
 _NONE = "none"
 _PASS_MARK = 4
-_REMEMBERED = 200
-_LEAST_OF_A_CALL = 120
+_MOST_LINES_REMEMBERED = 200
+_LEAST_CHARS_A_CALL = 120
 
 
 class Microagents(System):
@@ -100,7 +100,7 @@ class Microagents(System):
         self._context_chars = context_chars
         self._store = MicroagentStore(path)
         self._purposes = Purposes(path, embedder)
-        self.conversation: deque[str] = deque(maxlen=_REMEMBERED)
+        self.conversation: deque[str] = deque(maxlen=_MOST_LINES_REMEMBERED)
         self._action_loop = ActionLoop(
             prompt=self.prompts.render,
             delegate=self._delegate,
@@ -110,7 +110,7 @@ class Microagents(System):
             max_moves=max_moves,
             context_chars=context_chars,
         )
-        self._on_event = combine_handlers(self._action_loop.hear, self._on_event)
+        self._on_event = combine_handlers(self._action_loop.on_event, self._on_event)
 
     async def run(self, request: str) -> Outcome:
         """Give the prime agent a request."""
@@ -142,7 +142,7 @@ class Microagents(System):
         if prime.calls and (outcome is None or outcome.stop != "done"):
             reports, room = [call.report for call in prime.calls], self._context_chars // 4
             if sum(map(len, reports)) > room:  # Not `keep_relevant`, which may drop a call altogether.
-                reports = [shorten(text, max(room // len(reports), _LEAST_OF_A_CALL)) for text in reports]
+                reports = [shorten(text, max(room // len(reports), _LEAST_CHARS_A_CALL)) for text in reports]
             said.append("\n".join(["That request was not finished. This was done, and stands:", *reports]))
         if said:
             self.conversation += [f"User: {prime.request}", *said]
@@ -171,7 +171,7 @@ class Microagents(System):
             else:
                 answer = await self._create(caller, purpose, request)
         except GaveUp as failure:
-            # The calls with side effects reach the caller through `catch_up`.
+            # The calls with side effects reach the caller through `inherit_calls`.
             findings = list(dict.fromkeys(caller.failed_findings))
             found = await caller.fit("what failed agents found", findings, self._context_chars // 4)
             heading = ["What was tried and found:"] if found else []
@@ -327,7 +327,7 @@ class Microagents(System):
             transcript=await agent_run.fit("an agent's work", agent_run.transcript, self._context_chars),
             has_code=count > 0,
         )
-        # A judge that omits the field is taken to mean the last code, unless that may be a failed attempt's.
+        # If the judge names no code, the last snippet counts, unless a failed attempt may have run it.
         default = [] if agent_run.inherited else [count]
         code = {"code": (up_to(count, one_of(range(1, count + 1))), default)} if count else {}
         form = output_model(criticism=ShortText, score=one_of(range(1, 6)), **code)
@@ -338,7 +338,7 @@ class Microagents(System):
 
 
 async def _first_to_pass(candidates: Iterable[Awaitable[AgentRun]]) -> AgentRun:
-    """When the steps run out, a candidate that is already before the judge may still win."""
+    """A step limit does not end the wait, since a candidate that is being judged may still win."""
     failures: list[Exception] = []
     for candidate in candidates:
         try:

@@ -12,7 +12,7 @@ _RESULT, _QUESTION, _PLAN, _INABILITY, _REFUSAL = "result", "question", "plan", 
 NEEDS = (one_of([_NOTHING, "calculation", "file", "lookup", "tool"]), _NOTHING)
 INPUT_IS = (one_of([_RESULT, _QUESTION, _PLAN, _INABILITY, _REFUSAL]), _RESULT)
 
-# A weak model calls every answer a result, so the commonest English openings of the others are known too.
+# A weak model calls every answer a result, so common English openings of plans and excuses count too.
 _OPENING = r"(?:(?:I'm sorry|Sorry|Unfortunately|Sure|OK|First|Next|Now|To [^,.]{1,80})[,.!] (?:but )?)?"
 _SAYS_INABILITY = re.compile(
     _OPENING + r"I(?: cannot| can't| am unable to|'m unable to| do not have| don't have)"
@@ -36,7 +36,7 @@ def shortfall(move: Any, prime: AgentRun) -> str | None:
 
 
 def must_delegate(move: Any, prime: AgentRun) -> bool:
-    """Whether an agent should get the work. A refusal stands, and so does an inability that agents share."""
+    """Whether to reject the answer, and delegate. After a delegation, only a plan is rejected."""
     found = shortfall(move, prime)
     return found == _PLAN or (found not in (None, _REFUSAL) and not prime.delegated)
 

@@ -1,6 +1,6 @@
 """What one attempt at a request must know of the others.
 
-Racing candidates take their race's lock to be judged, so that no verdict is paid for after one has passed.
+Racing candidates are judged one at a time, under a lock, so no verdict is paid for after one has passed.
 The calls with side effects of an attempt that failed are shown to every agent that works after it.
 """
 

@@ -63,7 +63,7 @@ class State:
         ]
 
     def _condensed(self, actions: list[str]) -> list[str]:
-        """Return a few rooms' worth of these actions, so that no step of a long run ranks them all."""
+        """Cut the actions to a few times `room`, and cache that, or each step would rank a whole long run."""
         sources = [self.objective, *actions]
         if sources[: len(self._sources)] != self._sources:  # A new objective, or steps were forgotten.
             self._sources, self._extracts = [], []

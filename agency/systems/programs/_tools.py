@@ -260,7 +260,7 @@ class Toolbox:
         del self.state.recent[max(len(self.state.recent) - max(steps, 0), 0) :]
 
     def _refuse_cut_text(self, content: str) -> None:
-        """A note that a file really holds is no sign of a cut, and may be written back."""
+        """Refuse text with a prompt's `characters cut` note in it, unless a file really held that note."""
         notes = notes_of_cuts(content) & notes_of_cuts(self.state.action_prompt)
         pages = [page for pages in self.state.pages_read.values() for page in pages]
         if any(all(note not in page for page in pages) for note in notes):

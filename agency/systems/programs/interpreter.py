@@ -37,7 +37,7 @@ from agency.wrappers._dates import DATE_SENTENCE
 
 MAX_DEPTH = 32
 _LEAST_ROOM = 200
-_MOST_QUERY_CHARS = 400  # Of a node's prompt, for choosing what it needs. A variable in it may be long.
+_MOST_QUERY_CHARS = 400  # How much of a node's prompt is used to rank the passages of earlier steps.
 
 _T = TypeVar("_T")
 
@@ -289,7 +289,7 @@ class Interpreter(System):
 
         async def render() -> str:
             # A node's prompt, with the variables in it, is cut only once the model has refused a prompt.
-            # A tool or a variable would take a reply to the cut text for whole, so their prompts stay whole.
+            # It is never cut if the reply goes to a tool or a variable, where nothing would show the loss.
             may_cut = state.room < self.context_chars and template != "act" and not node.output
             most = max(state.room, len(node.prompt)) if may_cut else len(text)
             return self.prompts.render(
@@ -367,7 +367,7 @@ async def _steps(state: State, about: str = "") -> list[str]:
     if sum(map(len, state.recent)) <= state.room:
         return list(state.recent)
     await state.run.report_cut("the earlier steps")
-    return await in_thread(lambda: state.quoted(about))  # Ranking a few rooms would stall the event loop.
+    return await in_thread(lambda: state.quoted(about))  # Ranking the passages would stall the event loop.
 
 
 async def _ask_within_room(

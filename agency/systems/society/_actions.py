@@ -26,6 +26,8 @@ class Setback(Exception):
 
 
 class Actions:
+    """Holds the people, and runs and stores their actions."""
+
     def __init__(
         self, leader: Member, code_tool: Tool, store: SocietyStore | None, *, max_people: int, max_depth: int
     ) -> None:
@@ -77,7 +79,7 @@ class Actions:
         if action == "use":
             tool, arguments = self._call(job, fields["tool"], fields["input"].strip())
             return action_key(tool.name, arguments)
-        # A tool may have been built anew since, so the code that it has now counts too.
+        # Building a tool again is no repeat if other code has replaced it since, so that code is in the key.
         name = as_name(fields["name"].strip()) if action == "build" else ""
         held = getattr(job.person.tools.get(name), "code", "")
         if action == "build" and held == unfenced(fields["code"]):
@@ -85,7 +87,7 @@ class Actions:
         return json.dumps([action, held, *(value.strip() for value in fields.values())])
 
     async def invite(self, job: Job, name: str, persona: str, tools: list[str] | None = None) -> str:
-        name = one_line(name.replace("/", " "))  # In an event, a slash parts a name from a role.
+        name = one_line(name.replace("/", " "))  # In an event, a slash separates a name from a role.
         taken = ["", USER, *(person.name for person in self.people)]
         if normalised(name) in map(normalised, taken):
             raise Setback(f"The name {name!r} is not free.")

@@ -7,7 +7,7 @@ from agency._calls.complaints import cause_of
 from agency.systems._run import GaveUp
 
 # The part of a report that says what was done. What follows it came from a tool or a friend.
-_DEED = re.compile(
+_ACTION = re.compile(
     r"(You used .*?, and got|Using .*? failed|You (told|stopped).*? (answered|what was done)):",
     re.DOTALL,
 )
@@ -21,10 +21,10 @@ def is_filtered(error: AgencyError | GaveUp) -> bool:
 
 def without_result(memory: str) -> str:
     """Keep what was done, so that it is not done again."""
-    return f"{deed[0]} [left out after a filter's refusal]" if (deed := _DEED.match(memory)) else memory
+    return f"{action[0]} [left out after a filter's refusal]" if (action := _ACTION.match(memory)) else memory
 
 
-def stand_ins_to_try(memory: list[str], known: dict[str, str]) -> list[dict[str, str]]:
+def redactions_to_try(memory: list[str], known: dict[str, str]) -> list[dict[str, str]]:
     """Return ways to replace memories in a prompt: as before, then with no results, then with nothing."""
     ways = [known]
     for replace in (without_result, lambda _: ""):

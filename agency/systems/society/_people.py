@@ -51,14 +51,14 @@ class Person:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Member:
-    """A person at work. `stand_ins` has what prompts quote in place of memories that a filter refused."""
+    """A person's changing state. `redactions` maps a memory that a filter refused to what prompts quote."""
 
     name: str
     persona: str
     friends: list["Member"] = field(default_factory=list, repr=False)
     tools: dict[str, Tool | BuiltTool] = field(default_factory=dict, repr=False)
     memory: deque[str] = field(default_factory=lambda: deque(maxlen=REMEMBERED), repr=False)
-    stand_ins: dict[str, str] = field(default_factory=dict, repr=False)
+    redactions: dict[str, str] = field(default_factory=dict, repr=False)
 
     def as_person(self) -> Person:
         return Person(
@@ -84,7 +84,7 @@ class Job:
         fell_short: Whether the person has looked at the results, and found the message not answered.
         goal: The goal of the latest step.
         was_filtered: Whether a filter stopped the latest prompt, here or in a friend's work.
-        recalled: What prompts quote, by the whole memory. Searching megabytes for each prompt would be slow.
+        recalled: A cache from all of the person's memories to the passages of them that prompts quote.
     """
 
     run: Run
@@ -118,7 +118,7 @@ class Job:
         """Return the keys of the actions that have finished since this action last did."""
         return set(takewhile(lambda other: other != key, (other for other, _ in reversed(self.finished))))
 
-    async def account(self, chars: int | None = None) -> str:
+    async def report(self, chars: int | None = None) -> str:
         """Return a report of what was done, for a sender who gets no answer. With no `chars` it is whole."""
         reports = [*(report for _, report in self.finished), *self.unfinished]
         if chars is not None:
@@ -130,9 +130,9 @@ class Job:
         what = f"{self.person.name}'s {what}"
         return await self.run.fit(what, texts, chars, about=self.topic, favour_last=True)
 
-    async def situation(self, context_chars: int, stand_ins: Mapping[str, str]) -> dict[str, Any]:
+    async def situation(self, context_chars: int, redactions: Mapping[str, str]) -> dict[str, Any]:
         """Return what each prompt says of the person, quoting up to `context_chars` of their past."""
-        whole = tuple(shown for text in self.person.memory if (shown := stand_ins.get(text, text)))
+        whole = tuple(shown for text in self.person.memory if (shown := redactions.get(text, text)))
         if whole not in self.recalled:
             self.recalled[whole] = await self.fit("memories", whole, context_chars // 4)
         memory = self.recalled[whole]

@@ -17,7 +17,7 @@ from agency.systems._run import GaveUp, Outcome, System
 from agency.systems._tool_text import needs_fields, unfenced
 from agency.systems._toolkit import Toolkit
 from agency.systems.society._actions import MOST_CALLS, Actions, Setback
-from agency.systems.society._filtered import is_filtered, stand_ins_to_try
+from agency.systems.society._filtered import is_filtered, redactions_to_try
 from agency.systems.society._people import Job, Member, Person
 from agency.systems.society._prompts import PROMPTS
 from agency.systems.society._store import SocietyStore
@@ -97,7 +97,7 @@ class Society(System):
         try:
             return await self._answer(job)
         except (StepLimitError, GaveUp) as error:
-            job.run.answer = await job.account(self._context_chars)
+            job.run.answer = await job.report(self._context_chars)
             job.finished += [("unfinished", report) for report in job.unfinished]  # For the last reply.
             # With nothing done, somebody who gives up has nothing to report.
             if job.finished or isinstance(error, StepLimitError):
@@ -126,7 +126,7 @@ class Society(System):
             earlier = {key for key, _ in job.finished}
             try:
                 for step in await self._plan(job):
-                    await self._take(job, step.action, step.goal, earlier)
+                    await self._run_step(job, step.action, step.goal, earlier)
                 await self._check_results(job)
                 return
             except (Setback, GaveUp) as setback:
@@ -154,7 +154,7 @@ class Society(System):
             job.fell_short = True
             raise Setback(f"The results do not answer the message yet: {verdict.opinion}")
 
-    async def _take(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
+    async def _run_step(self, job: Job, action: str, goal: str, earlier: set[str]) -> None:
         """Fill in one step, have it reviewed if it may have effects, and run its parts until one fails."""
         job.run.step()
         job.goal = goal
@@ -165,7 +165,7 @@ class Society(System):
             if number > 0:
                 job.run.step()
             if key not in earlier:
-                # New calls in a row share a review. A repeat may be skipped, so no approval may count on it.
+                # New calls in a row share one review. It leaves out repeats, since they may be skipped.
                 if number == 0 or keys[number - 1] in earlier:
                     end = next((n for n in range(number, len(keys)) if keys[n] in earlier), len(keys))
                     await self._require_approval(job, action, goal, parts[number:end])
@@ -226,7 +226,7 @@ class Society(System):
         tool = job.person.tools[name]
         if not needs_fields(tool, unfenced(given)):
             return given
-        results = (await job.situation(self._context_chars, job.person.stand_ins))["finished"]
+        results = (await job.situation(self._context_chars, job.person.redactions))["finished"]
         task = f"{job.message}\n{goal}"
         return await arguments_for(
             job.run, tool, unfenced(given), task=task, results=results, owner=job.person.name
@@ -241,12 +241,12 @@ class Society(System):
             answer = await self._answer(theirs)
         except BaseException as error:
             job.was_filtered = theirs.was_filtered
-            if account := await theirs.account():
+            if report := await theirs.report():
                 ending = "ran out of steps" if isinstance(error, StepLimitError) else "gave no answer"
-                job.unfinished.append(f"You told {to}: {message}\n{to} {ending}. {account}")
+                job.unfinished.append(f"You told {to}: {message}\n{to} {ending}. {report}")
             if isinstance(error, GaveUp):
-                account = await theirs.account(self._context_chars // 8)
-                raise Setback(f"{error}\n{account}".rstrip()) from error
+                report = await theirs.report(self._context_chars // 8)
+                raise Setback(f"{error}\n{report}".rstrip()) from error
             raise
         del job.abandoned[friend]
         return f"You told {to}: {message}\n{to} answered: {answer}"
@@ -265,8 +265,8 @@ class Society(System):
     async def _ask(self, job: Job, role: str, prompt: str, output: object = None, **data: Any) -> Any:
         """Put a prompt to a role. If a filter stops it, ask again with less of the person's memory."""
         person = job.person
-        for stand_ins in stand_ins_to_try(list(person.memory), person.stand_ins):
-            text = self.prompts.render(prompt, **await job.situation(self._context_chars, stand_ins), **data)
+        for redactions in redactions_to_try(list(person.memory), person.redactions):
+            text = self.prompts.render(prompt, **await job.situation(self._context_chars, redactions), **data)
             try:
                 if output is None:
                     answer = await job.run.ask_for_text(role, text, owner=person.name)
@@ -280,8 +280,8 @@ class Society(System):
         else:
             raise refusal
         job.was_filtered = False
-        if stand_ins is not person.stand_ins:
-            person.stand_ins.update(stand_ins)
+        if redactions is not person.redactions:
+            person.redactions.update(redactions)
             loss = (
                 f"A filter refused a prompt, so the model is no longer sent some of {person.name}'s memories."
             )

@@ -12,12 +12,12 @@ from agency.tools.files.seen import with_versions
 from agency.vectors import Record, SQLiteStore
 
 _RESULTS = "the tasks' results"
-_RESULTS_RECALLED = 5  # If there is no room for all.
+_RESULTS_RECALLED = 5  # How many earlier results a prompt quotes if there is no room for all.
 
 
 @dataclass(frozen=True)
 class Briefing:
-    """Writes the prompts of one run."""
+    """Writes the prompts of one run. `room` is how many characters of earlier work a prompt may quote."""
 
     run: Run
     queue: TaskQueue
@@ -25,7 +25,7 @@ class Briefing:
     tools: Sequence[object]
     room: int
 
-    async def assignment(self, task: Task) -> Message:
+    async def executor_prompt(self, task: Task) -> Message:
         """Return the executor's prompt. What tools returned gets half of the room, or all that is spare."""
         reports = await self._ranked(task)
         known = await self._readings_for("execute")
@@ -40,7 +40,7 @@ class Briefing:
         versions = {file: version for each in shown_whole for file, version in each.versions.items()}
         return with_versions(Message("user", text), versions)
 
-    async def news(self, task: Task, messages: Sequence[Message]) -> list[str]:
+    async def notes_on_resuming(self, task: Task, messages: Sequence[Message]) -> list[str]:
         """Return what to tell a task that was stopped: the results since, and the files that have changed."""
         told, notes = "".join(message.text for message in messages), []
         if unheard := [report for report in await self._ranked(task) if "\n".join(report) not in told]:
@@ -48,7 +48,7 @@ class Briefing:
             notes.append(self.run.prompts.render("meanwhile", results=results))
         own = list(readings_in(messages))
         known = await checked(own, self.tools)
-        # Each is checked alone, since another task's later look at a file does not update this task's prompt.
+        # Each reading is checked alone, since a later read of its file did not update this task's prompt.
         for reading in await self.queue.readings():
             if reading.call in told and all(reading.key != each.key for each in own):
                 known += await checked([reading], self.tools)
@@ -56,7 +56,7 @@ class Briefing:
             notes.append(self.run.prompts.render("changed", calls=list(dict.fromkeys(calls))))
         return notes
 
-    async def review(self, task: Task, result: str, waiting: Sequence[str], most_new: int) -> str:
+    async def reviewer_prompt(self, task: Task, result: str, waiting: Sequence[str], most_new: int) -> str:
         """Return the reviewer's prompt. What tools returned gets a third of the room, or what is spare."""
         run, tried = self.run, await self.queue.reports()
         shown_waiting = await run.fit("the waiting tasks", [f"- {text}" for text in waiting], self.room // 4)

@@ -20,7 +20,7 @@ class NoResult(Exception):
     """A task has had no whole reply. The message tells a model so, and what the task's tools had done."""
 
 
-async def carry_out(executor: Agent, save: Save, shorter: str) -> tuple[str, Sequence[Message]]:
+async def execute_task(executor: Agent, save: Save, shorter: str) -> tuple[str, Sequence[Message]]:
     """Return a task's result and messages. After a broken reply, ask once more with the prompt `shorter`."""
     try:
         return await _result(executor, save), executor.messages
@@ -59,7 +59,7 @@ def _without_broken_reply(executor: Agent) -> Sequence[Message]:
 
 
 def _condensed(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages with an account in place of the task's calls. If nothing was done, return []."""
+    """Return the messages with a summary in place of the task's calls. If nothing was done, return []."""
     start = next((n for n in range(start_of_task(messages), len(messages)) if messages[n].tool_calls), None)
     if start is None:
         return list(messages) if any(m.text.startswith(_GO_ON) for m in messages) else []

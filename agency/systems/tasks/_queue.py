@@ -82,7 +82,7 @@ class TaskQueue:
     Attributes:
         scope: Where the vector store has the objective's results.
         worker: The run's id.
-        set_aside: By id, the report on each task that got no result in this run. A later run retries those.
+        set_aside: By id, the report on each task that got no result in this run. A later run retries them.
     """
 
     def __init__(self, database: Database, name: str, objective: str) -> None:

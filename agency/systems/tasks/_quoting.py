@@ -20,11 +20,11 @@ async def quote(
     *,
     most: int | None = None,
     least: int = 120,
-    joint: str = "\n",
+    separator: str = "\n",
 ) -> list[str]:
     """Return quotes of about `limit` characters in all. The longest texts are cut first, and no heading is.
 
-    If they do not fit whole, the first ones go, until at most `most` are left and each can have `least`.
+    If they do not fit, the first quotes go, until `most` or fewer are left with `least` characters for each.
     """
     kept, shown = list(quotes), []
     if size(kept) > limit:
@@ -41,4 +41,4 @@ async def quote(
         share = room // (len(kept) - done)
         texts[index] = await run.fit_text(what, kept[index][1], max(share, 0), about=about)
         room -= len(texts[index])
-    return shown + [f"{heading}{joint}{texts[index]}" for index, (heading, _) in enumerate(kept)]
+    return shown + [f"{heading}{separator}{texts[index]}" for index, (heading, _) in enumerate(kept)]

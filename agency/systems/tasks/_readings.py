@@ -87,14 +87,14 @@ def readings_in(messages: Sequence[Message]) -> Iterator[Reading]:
 
 
 async def checked(readings: Iterable[Reading], tools: Sequence[object], room: float = inf) -> list[Checked]:
-    """Return the readings, oldest first. One that was repeated, or that a later look replaces, is dropped.
+    """Return the readings, oldest first. Of equal readings, or equal reads of a file, only the last stays.
 
     Only the newest are checked, until they fill the room, since a prompt cannot quote the others.
     """
     files = {tool.name: tool for tool in tools if isinstance(tool, Files)}
     latest: dict[tuple[str, str], Reading] = {}
     for reading in readings:
-        key = reading.key, "" if reading.tool in files and _only_looks(reading) else reading.text
+        key = reading.key, "" if reading.tool in files and _only_reads(reading) else reading.text
         latest.pop(key, None)
         latest[key] = reading
     newest_first = []
@@ -105,8 +105,8 @@ async def checked(readings: Iterable[Reading], tools: Sequence[object], room: fl
 
 
 async def _check(reading: Reading, files: Files | None) -> Checked:
-    """Look again, since anyone may have changed a file. Never quote the new text: `approve` has not run."""
-    if files is None or not _only_looks(reading):
+    """Read the file again, as it may have changed. Never quote the new text: `approve` has not run."""
+    if files is None or not _only_reads(reading):
         return Checked(reading, None)
     with seeing((), may_have_forgotten=True) as seen:  # So a range of lines gives no version.
         try:
@@ -116,7 +116,7 @@ async def _check(reading: Reading, files: Files | None) -> Checked:
     return Checked(reading, now == reading.text, seen.new) if isinstance(now, str) else Checked(reading, None)
 
 
-def _only_looks(reading: Reading) -> bool:
+def _only_reads(reading: Reading) -> bool:
     with suppress(ValueError, RecursionError):
         match json.loads(reading.arguments):
             case {"action": "read" | "list" | "search"}:

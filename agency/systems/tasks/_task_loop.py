@@ -14,7 +14,7 @@ from agency.systems._repeats import Nudging
 from agency.systems._room import room_for
 from agency.systems._run import GaveUp, Outcome, Run, System
 from agency.systems.tasks._briefing import Briefing
-from agency.systems.tasks._execution import NoResult, carry_out
+from agency.systems.tasks._execution import NoResult, execute_task
 from agency.systems.tasks._prompts import PROMPTS
 from agency.systems.tasks._queue import Task, TaskQueue, open_database
 from agency.systems.tasks._quoting import quote
@@ -203,12 +203,12 @@ class TaskLoop(System):
         )
         if earlier:
             await run.emit("resumed", run.name, f"Task {task.id} goes on from the calls that it had made.")
-            for note in await self._briefing(run, queue).news(task, earlier):
+            for note in await self._briefing(run, queue).notes_on_resuming(task, earlier):
                 executor.steer(note)
         else:
-            executor.append(await self._briefing(run, queue).assignment(task))
+            executor.append(await self._briefing(run, queue).executor_prompt(task))
         save = partial(queue.keep_messages, task)
-        result, messages = await carry_out(executor, save, self.prompts.render("shorter"))
+        result, messages = await execute_task(executor, save, self.prompts.render("shorter"))
         await queue.keep_result(task, result, readings_in(messages))
         await run.emit("finding", run.name, result, id=task.id)
         return result
@@ -219,7 +219,7 @@ class TaskLoop(System):
     async def _review(self, run: Run, queue: TaskQueue, task: Task, result: str) -> None:
         tasks = await queue.tasks()
         waiting = [other.text for other in tasks if other.result is None and other.id not in queue.set_aside]
-        prompt = await self._briefing(run, queue).review(task, result, waiting, _MAX_NEW)
+        prompt = await self._briefing(run, queue).reviewer_prompt(task, result, waiting, _MAX_NEW)
         review = await run.ask("reviewer", prompt, _Review)
         met = review.met and any(other.result is not None for other in tasks)
         verdict = "The objective is met." if met else f"Not met. {review.lacking}"
@@ -254,7 +254,7 @@ class TaskLoop(System):
             prompt = self.prompts.render(
                 "prioritise",
                 objective=run.goal,
-                waiting=await quote(run, "the waiting tasks", waiting, self._context_chars, joint=" "),
+                waiting=await quote(run, "the waiting tasks", waiting, self._context_chars, separator=" "),
                 count=len(waiting),
                 steps_left=run.steps_left,
             )
