@@ -45,6 +45,7 @@ class TableRow:
         cells: Its values for the output, by column.
         old_values: The values as release 0.2 read them, if it could. Its stored answers are for these values.
         is_shown_as_text: Whether `{{ row }}` has every value as a text, as it has those of a CSV.
+        is_after_gap: Whether a blank row is above it, in a CSV or a sheet.
     """
 
     place: str
@@ -53,6 +54,7 @@ class TableRow:
     cells: dict[str, Any]
     old_values: dict[str, Any] | None = None
     is_shown_as_text: bool = False
+    is_after_gap: bool = False
 
 
 class Written:

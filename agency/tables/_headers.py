@@ -141,20 +141,36 @@ def trimmed(cells: Iterable[str]) -> list[str]:
 
 
 def noting_odd_rows(rows: Iterable[TableRow]) -> Iterator[TableRow]:
-    """Yield every row, and warn of a first row of units or a last row of totals. Either may be real data."""
+    """Yield every row, and warn of a first row of units, a second table or a last row of totals.
+
+    Any of them may be real data, so none is left out.
+    """
     warning = "%s seems to be a row of %s, but it is read like any other. Delete it if it is no data."
-    last = None
+    last, has_second_table = None, False
     for count, row in enumerate(rows):
         if count == 1 and last is not None:
             units = {name: text for name, cell in last.cells.items() if (text := as_text(cell).strip())}
             has_digits = any(character.isdigit() for character in "".join(units.values()))
             if not has_digits and all(_NUMBER.fullmatch(as_text(row.cells.get(name))) for name in units):
                 logger.warning(warning, last.place, "units")
+        if row.is_after_gap and not has_second_table and last and _has_number(last) and not _has_number(row):
+            has_second_table = True
+            logger.warning(
+                "%s: A note or a second table seems to begin, and is read as more rows. Move it if it is no "
+                "data.",
+                row.place,
+            )
         yield (last := row)
     if last is not None and len(last.cells) > 1:
         texts = filter(None, (folded(as_text(cell)) for cell in last.cells.values()))
         if _TOTAL.fullmatch(next(texts, "")):
             logger.warning(warning, last.place, "totals")
+
+
+def _has_number(row: TableRow) -> bool:
+    """Whether a cell is a number, a date or a boolean. A CSV has only texts, so their spelling decides."""
+    cells = (cell for cell in row.cells.values() if cell is not None)
+    return any(not isinstance(cell, str) or _NUMBER.fullmatch(cell) for cell in cells)
 
 
 def _header_of(row: Header, rows: Sequence[Header]) -> Header:

@@ -148,10 +148,11 @@ def _rows(
 ) -> Iterator[TableRow]:
     # A column with no name may be only a gap, so a row has it only where it holds something.
     always = set(itertools.compress(names, header.names)) | needed.among(names)
-    number = 0
+    number, is_after_gap = 0, False
     for line, cells in records:
         if not (texts := trimmed(cells)):
             number += len(header.names) == 1  # In a table of one column, a blank line is an empty cell.
+            is_after_gap = True
             continue
         if texts == header.names and len(texts) > 1:  # Files that were joined repeat the header.
             continue
@@ -167,7 +168,8 @@ def _rows(
         values = {name: cell for name, cell in pairs if name in always or cell.strip()}
         old_pairs = itertools.zip_longest(header.names, texts, fillvalue="")
         old_values = {name: cell for name, cell in old_pairs if name}
-        yield TableRow(f"{path}, line {line}", number, values, values, old_values)
+        yield TableRow(f"{path}, line {line}", number, values, values, old_values, is_after_gap=is_after_gap)
+        is_after_gap = False
 
 
 def _has_spaces_after_delimiters(lines: list[str], delimiter: str) -> bool:

@@ -27,7 +27,6 @@ from agency.tables._sheets import LONG_TEXTS, ErrorValue, Merge, NotCalculated, 
 logger = logging.getLogger("agency.tables")
 
 _HOW_TO_CALCULATE = "Open the workbook in a spreadsheet, have it recalculate every formula, and save it."
-_SECOND_TABLE = "A note or a second table seems to begin, and is read as more rows. Move it if it is no data."
 
 
 @dataclass(frozen=True)
@@ -182,7 +181,7 @@ def _rows(
     names: list[str] = []
     is_one_column = header.filled == 1
     doubts: dict[str, str] = {}  # The first place of each thing that the user is to be told.
-    number, above = 0, None
+    number, line_above = 0, header.line
     for row in _filled_down(sheet):
         if row.number <= header.line or not (texts := trimmed(map(as_text, row.cells))):
             continue
@@ -208,22 +207,17 @@ def _rows(
                 cells[name] = None if isinstance(cell, NotCalculated) else cell
         if row.is_hidden:
             doubts.setdefault("Hidden or filtered rows are read like any other.", f"row {row.number}")
-        if above is not None and _may_begin_a_table(row, above):
-            doubts.setdefault(_SECOND_TABLE, f"row {row.number}")
-        above = row
         yield TableRow(
-            f"{where}, row {row.number}", number, prompt_values(cells), cells, is_shown_as_text=True
+            f"{where}, row {row.number}",
+            number,
+            prompt_values(cells),
+            cells,
+            is_shown_as_text=True,
+            is_after_gap=row.number > line_above + 1,
         )
+        line_above = row.number
     for doubt, first in doubts.items():
         logger.warning("%s, first at %s: %s", where, first, doubt)
-
-
-def _may_begin_a_table(row: SheetRow, above: SheetRow) -> bool:
-    """Whether a row follows a blank row and has only texts, though the row above has a number or a date."""
-    has_only_texts, had_only_texts = (
-        all(isinstance(cell, str | None) for cell in each.cells) for each in (row, above)
-    )
-    return row.number > above.number + 1 and has_only_texts and not had_only_texts
 
 
 def _doubt(cell: object, *, is_used: bool) -> str | None:

@@ -231,3 +231,18 @@ def test_a_folder_gives_texts_attachments_and_an_error_for_each_file_that_is_nei
     assert rows_of(tmp_path, "<{{ text }}>")[0].prompt == "<One\nTwo>"
     with pytest.raises(ValueError, match="A document has: name, text"):
         rows_of(tmp_path, "{{ review }}")
+
+
+@pytest.mark.parametrize(
+    ("below", "is_told"),
+    [
+        ("\nname,city\nAda,Bath\n", True),
+        (",,\nChecked in May.,,\n", True),
+        ("\n4,Fine,2\n", False),
+        ("x,Fine,\n", False),
+    ],
+)
+def test_a_note_or_a_second_table_after_a_blank_row_is_told(tmp_path, caplog, below, is_told):
+    rows = rows_of(saved(tmp_path, CLEAN + below))
+    assert len(rows) > 3
+    assert re.findall(r"line (\d+): A note or a second table", caplog.text) == ["7"] * is_told
