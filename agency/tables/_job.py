@@ -117,6 +117,11 @@ class TableJob:
             if not batch:
                 await batches.refuse_if_any()
             async with self.planned(may_be_empty=self.is_scratch) as (plan, output):
+                if self.limit == 0 and plan.stale and not plan.done:  # The output would be left empty.
+                    raise ValueError(
+                        f"The answers in {self.out} are to another prompt, schema or input, so limit=0 has "
+                        "none to return. The file is unchanged."
+                    )
                 had_batches, batched, jobs = await batches.has_any(), None, _jobs(plan)
                 if batch:
                     agent, batched = await batches.open(agent, question)

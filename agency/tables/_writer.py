@@ -139,11 +139,15 @@ class RowWriter:
     def _back_up_stale_answers(self) -> None:
         path, stale = self._output.path, self._plan.stale
         if stale:
-            files = dict.fromkeys([path, self._journal.path])
-            backups = [back_up(file, path) for file in files if file.exists()]
+            files = [file for file in dict.fromkeys([path, self._journal.path]) if file.exists()]
+            backups = [back_up(file, path) for file in files]
+            way_back = " and ".join(
+                f"{backup} over {file}" for backup, file in zip(backups, files, strict=True)
+            )
             logger.warning(
                 f"The prompt, the schema or the input has changed, so {stale} answers no longer apply. "
-                f"The output as it was is kept in {' and '.join(map(str, backups))}."
+                f"The output as it was is kept in {' and '.join(map(str, backups))}. To go back without "
+                f"paying again, copy {way_back}."
             )
 
     def _save_unused_answers(self) -> None:

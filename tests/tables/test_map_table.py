@@ -279,6 +279,28 @@ async def test_a_failed_row_keeps_its_error_until_it_is_asked_again_or_filled_in
     assert (values(result), [row["error"] for row in result]) == (["A", "Mine.", "c"], [None] * 3)
 
 
+@in_each_format
+async def test_a_look_with_another_prompt_or_table_leaves_the_answers_in_the_output(out):
+    agent = echoing()
+    await run(agent, out=out)
+    for table, prompt in ((ROWS, "{{ text }}?"), ([{"text": "other"}], "{{ text }}")):
+        with pytest.raises(ValueError, match="limit=0"):
+            await map_table(agent, table, prompt, out=out, limit=0)
+    assert values(await run(agent, out=out)) == asked(agent)
+    assert backups() == []
+
+
+@in_each_format
+async def test_the_answers_that_another_table_displaced_come_back_as_the_warning_says(out, caplog):
+    agent = echoing()
+    await run(agent, out=out)
+    await run(agent, [{"text": "other"}], out=out)
+    backup, place = re.search(r"copy (\S+) over (\S+)\.", caplog.text).groups()
+    Path(place).write_bytes(Path(backup).read_bytes())
+    assert values(await run(agent, out=out)) == ["a", "b", "c"]
+    assert asked(agent) == ["a", "b", "c", "other"]
+
+
 async def test_parquet_tells_an_empty_text_from_a_null():
     agent = echoing(json.dumps(RATING | {"note": ""}), json.dumps(RATING))
     for _ in range(2):
