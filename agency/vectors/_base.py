@@ -72,6 +72,12 @@ class Store(ABC):
             last = self._last_query = (query, (await self._embed([fix_surrogates(query)]))[0])
         return await self._nearest(last[1], scope, k, until)
 
+    async def delete(self, ids: Iterable[str], *, scope: str = "") -> None:
+        """Remove records. An id that is not there is ignored."""
+        if isinstance(ids, str):  # Each of its characters would be taken for an id.
+            raise TypeError(f"delete takes a list of ids, even for one: delete([{ids!r}]).")
+        await self._delete(scope, list(ids))
+
     async def _add_batch(self, scope: str, records: list[Record]) -> None:
         stored = {record.id: _content(record) for record in await self._get(scope, [r.id for r in records])}
         new = [record for record in records if _content(record) != stored.get(record.id)]
@@ -108,6 +114,10 @@ class Store(ABC):
     @abstractmethod
     async def _put(self, records: Sequence[Record], vectors: Vectors) -> None:
         """Add or replace records. The first call also stores the model's name and the vectors' size."""
+
+    @abstractmethod
+    async def _delete(self, scope: str, ids: Sequence[str]) -> None:
+        """Remove the stored records that have these ids."""
 
     @abstractmethod
     async def _nearest(self, vector: Vectors, scope: str, k: int, until: float | None) -> list[Record]:

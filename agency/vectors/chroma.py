@@ -3,7 +3,7 @@
 import ctypes
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,8 +86,7 @@ class ChromaStore(Store):
             found += page
         return sorted(found, key=lambda record: record.time)
 
-    async def delete(self, ids: Iterable[str], *, scope: str = "") -> None:
-        """Remove records. An id that is not there is ignored."""
+    async def _delete(self, scope: str, ids: Sequence[str]) -> None:
         keys = [_key(scope, id) for id in ids]
         for start in range(0, len(keys), _PAGE):
             await self._call(self._collection.delete, ids=keys[start : start + _PAGE])

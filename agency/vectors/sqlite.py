@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -54,8 +54,7 @@ class SQLiteStore(Store):
         rows = await self._database.execute(f"{_SELECT} {where} ORDER BY number", *values)
         return [_record(row) for row in rows]
 
-    async def delete(self, ids: Iterable[str], *, scope: str = "") -> None:
-        """Remove records. An id that is not there is ignored."""
+    async def _delete(self, scope: str, ids: Sequence[str]) -> None:
         await self._database.execute_many(_DELETE, [(scope, id) for id in ids])
 
     async def _signature(self) -> tuple[str, int] | None:

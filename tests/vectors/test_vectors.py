@@ -64,6 +64,14 @@ async def test_vectors_from_another_model_are_refused(opened, other):
     assert ids(await opened().records()) == ["a"]
 
 
+async def test_one_id_in_place_of_a_list_deletes_nothing(opened):
+    store = opened()
+    await store.add([Record(id, "one") for id in ("1", "2", "12")])
+    with pytest.raises(TypeError, match="list"):
+        await store.delete("12")
+    assert sorted(ids(await store.records())) == ["1", "12", "2"]
+
+
 async def test_a_store_sees_what_another_adds_and_removes(opened):
     reader, writer = opened(), opened()
     assert await reader.search("one") == []
