@@ -107,6 +107,12 @@ def current_scope() -> Scope:
     return scope
 
 
+def current_conversation() -> str | None:
+    """Return the conversation that has called the running tool, or None outside any turn."""
+    caller = current_scope().caller
+    return None if caller is None else caller.conversation
+
+
 class EnteredScope:
     """Makes a scope the current one for a `with` block, and for the tasks and threads that start there."""
 

@@ -23,7 +23,7 @@ class Column:
 
     Attributes:
         name: Its name, which no other column of the table has.
-        type: `str`, `int`, `float` or `bool`, an Arrow type or field, or None if only its values can tell.
+        type: A type that a `Field` may have, an Arrow field, or None if only its values can tell.
         categories: The values that a categorical column can have, in their order.
         table_metadata: The metadata of the Parquet file that it came from.
     """

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from agency._storage.files import overwrite_in_pieces
 from agency._util.checks import import_extra
@@ -29,7 +30,7 @@ _ROWS_AT_ONCE = 1000
 _BYTES_AT_ONCE = 2**20
 _ROW_GROUP_BYTES = 2**23
 _DOES_NOT_FIT = (ValueError, TypeError, OverflowError, NotImplementedError)  # Arrow's errors are also these.
-_ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool"}
+_ARROW_TYPES = {str: "string", int: "int64", float: "double", bool: "bool", date: "date32"}
 
 
 def check_parquet() -> None:
@@ -175,16 +176,23 @@ def _field(column: Column, batches: Callable[[], Iterator[list[Any]]]) -> Any:
             nulls = sum(_array(values, column.type.type).null_count for values in batches())
             return column.type.with_name(name).with_nullable(column.type.nullable or nulls > 0)
         if column.type is not None:
-            field = pa.field(name, _ARROW_TYPES.get(column.type, column.type))
+            field = pa.field(name, _arrow_type(column.type))
         else:
             schemas = [pa.schema({name: pa.array(values).type}) for values in batches()]
-            field = pa.unify_schemas([pa.schema({name: pa.null()}), *schemas], promote_options="permissive")[
-                0
-            ]
+            no_values = pa.schema({name: pa.null()})
+            [field] = pa.unify_schemas([no_values, *schemas], promote_options="permissive")
         can_be_stored = not any(map(pa.types.is_struct, _leaves(field.type)))  # Not a struct with no field.
         if can_be_stored and all(_is_kept(values, field.type) for values in batches()):
             return field
     return pa.field(name, pa.string())
+
+
+def _arrow_type(kind: Any) -> Any:
+    import pyarrow as pa
+
+    if items := get_args(kind):
+        return pa.list_(_arrow_type(*items))
+    return pa.type_for_alias(_ARROW_TYPES[kind])
 
 
 def _is_kept(values: list[Any], kind: Any) -> bool:

@@ -13,6 +13,7 @@ from agency.errors import ToolError
 from agency.messages import Attachment, Message, ToolCall
 from agency.tools._front_matter import split_front_matter, value_of
 from agency.tools.files import images, no_links, text_files
+from agency.tools.files.no_links import real_path
 from agency.tools.files.pdf import UnreadablePdf, is_pdf, pdf_text
 from agency.tools.files.protected import Guard
 from agency.tools.tool import DEFAULT_MAX_CHARS, FunctionTool
@@ -62,7 +63,7 @@ class Skills(FunctionTool):
     ) -> None:
         if not folders and workspace is None:
             raise TypeError("Skills needs at least one folder, or workspace=.")
-        self._workspace = None if workspace is None else _real(Path(workspace).expanduser())
+        self._workspace = None if workspace is None else real_path(Path(workspace).expanduser())
         self._skills: dict[str, _Skill] = {}
         self._skipped: dict[str, str] = {}
         seen: set[Path] = set()
@@ -98,7 +99,9 @@ class Skills(FunctionTool):
 
     def _search(self, path: Path, depth: int, seen: set[Path]) -> None:
         """Add the skill in this folder, or else those below it."""
-        if (folder := _real(path)) in seen:  # Installers link one skill into the folders of several programs.
+        if (
+            folder := real_path(path)
+        ) in seen:  # Installers link one skill into the folders of several programs.
             return
         seen.add(folder)
         try:
@@ -176,7 +179,7 @@ class Skills(FunctionTool):
 
     def _checked(self, folder: Path, file: str | Path) -> Path:
         """Return a file's real path. Code can change that path afterwards, so open it with `no_links`."""
-        path = _real(folder / file)
+        path = real_path(folder / file)
         if not path.is_relative_to(folder):
             place = "the workspace" if folder == self._workspace else "the skill's folder"
             raise ValueError(f"It leads outside {place}.")
@@ -188,10 +191,6 @@ class Skills(FunctionTool):
 
 def _is_other_file(file: str | None) -> bool:
     return (file or "").lower() not in ("", "skill.md")
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # `resolve` raises an error for a loop of links, before Python 3.13.
 
 
 def _listed(folder: Path) -> list[str]:

@@ -209,7 +209,7 @@ class Tool(RunnableTool):
 
 
 class FunctionTool(Tool):
-    """A tool whose schema and validation come from a function."""
+    """A tool whose schema and validation come from a function. `fields` are the other fields of `Tool`."""
 
     def __init__(
         self,
@@ -217,13 +217,7 @@ class FunctionTool(Tool):
         *,
         name: str | None = None,
         description: str | None = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        max_chars: int = DEFAULT_MAX_CHARS,
-        needs_approval: NeedsApproval = False,
-        sequential: bool = False,
-        deferred: bool = False,
-        instructions: str | None = None,
-        keep_result: bool = False,
+        **fields: Any,
     ) -> None:
         from agency.tools._signature import signature_of
 
@@ -238,13 +232,7 @@ class FunctionTool(Tool):
             description=self._signature.description if description is None else description,
             schema=self._own_schema,
             run=function,
-            timeout=timeout,
-            max_chars=max_chars,
-            needs_approval=needs_approval,
-            sequential=sequential,
-            deferred=deferred,
-            instructions=instructions,
-            keep_result=keep_result,
+            **fields,
         )
 
     def _reread(self, arguments: str) -> str:

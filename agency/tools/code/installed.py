@@ -7,6 +7,8 @@ from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from agency.tools.files.no_links import real_path
+
 VENV_NAMES = (".venv", "venv")
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -46,7 +48,7 @@ def venvs_in(workspace: Path) -> list[Path]:
 
     The user runs them with no confinement, and uv and conda link their files to those of other projects.
     """
-    folders = {Path(os.path.realpath(workspace / name)) for name in VENV_NAMES}
+    folders = {real_path(workspace / name) for name in VENV_NAMES}
     return [folder for folder in sorted(folders) if workspace in folder.parents and is_environment(folder)]
 
 

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 
-from agency._calls.scope import current_scope
+from agency._calls.scope import current_conversation
 from agency._runtime.event_loops import restore
 from agency._runtime.forks import after_fork
 from agency._runtime.semaphore import FairSemaphore
@@ -56,11 +56,7 @@ class Interpreters:
         self._dropped: OrderedDict[str | None, bool] = OrderedDict()
 
     async def execute(self, code: str) -> str:
-        caller = current_scope().caller
-        async with (
-            self._running.take(),
-            self._interpreter_of(None if caller is None else caller.conversation) as interpreter,
-        ):
+        async with self._running.take(), self._interpreter_of(current_conversation()) as interpreter:
             return await interpreter.execute(code)
 
     @asynccontextmanager

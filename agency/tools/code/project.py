@@ -14,6 +14,7 @@ from pathlib import Path
 from agency.tools.code.bubblewrap import search_path
 from agency.tools.code.installed import VENV_NAMES, runtime_paths
 from agency.tools.files import no_links
+from agency.tools.files.no_links import real_path
 
 _MAX_LINKS = 40  # As in Linux.
 _MAX_CONFIG_BYTES = 2**16
@@ -42,22 +43,22 @@ def find_project(workspace: Path) -> Project:
 
 def _mounts_for(venv: Path, workspace: Path) -> dict[Path, Path] | None:
     """Return what a virtual environment needs from outside the workspace, or None if it may not have that."""
-    if not _real(venv / "bin").is_relative_to(workspace):
+    if not real_path(venv / "bin").is_relative_to(workspace):
         return None
     named = _base_python(venv, workspace)
-    real, visible = _real(named), runtime_paths()
+    real, visible = real_path(named), runtime_paths()
     if not real.is_file() or named.is_relative_to("/proc") or named.is_relative_to("/dev"):
         return None
 
     mounts = {}
     if not any(real.is_relative_to(folder) for folder in (workspace, *visible)):
         prefix = real.parent.parent
-        installed = {_real(folder) for folder in _installations() if _is_outside(folder, workspace)}
+        installed = {real_path(folder) for folder in _installations() if _is_outside(folder, workspace)}
         parts = _parts_of(prefix) if prefix in installed else []
-        if real not in parts or any(_real(part).is_relative_to(workspace) for part in parts):
+        if real not in parts or any(real_path(part).is_relative_to(workspace) for part in parts):
             return None
         mounts = {part: part for part in parts}
-        if _real(alias := named.parent.parent) == prefix:  # As uv links cpython-3.13 to cpython-3.13.2.
+        if real_path(alias := named.parent.parent) == prefix:  # As uv links cpython-3.13 to cpython-3.13.2.
             mounts |= {alias / part.relative_to(prefix): part for part in parts}
     if not real.is_relative_to(workspace):
         mounts[named] = real
@@ -103,7 +104,7 @@ def _installations() -> Iterator[Path]:
 def _is_outside(folder: Path, workspace: Path) -> bool:
     """PATH may have a folder such as the workspace's `node_modules/.bin`, where the model can put a link."""
     steps = (folder, *folder.parents)
-    return folder.is_absolute() and not any(_real(step).is_relative_to(workspace) for step in steps)
+    return folder.is_absolute() and not any(real_path(step).is_relative_to(workspace) for step in steps)
 
 
 def _parts_of(prefix: Path) -> list[Path]:
@@ -117,8 +118,4 @@ def _parts_of(prefix: Path) -> list[Path]:
         libraries += [path for path in prefix.glob("lib*/*.so*") if path.is_file()]
     programs = [path for path in prefix.glob("bin/python*") if re.fullmatch(r"python[\d.]*t?", path.name)]
     parts = [*filter(Path.is_file, programs), *libraries]
-    return [part for part in parts if _real(part).parent == part.parent]  # A link may lead to anything.
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links.
+    return [part for part in parts if real_path(part).parent == part.parent]  # A link may lead to anything.

@@ -4,6 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from agency.tools.files.no_links import real_path
 from agency.tools.files.protected import Guard, Use
 
 MOUNT = "/workspace"
@@ -45,7 +46,7 @@ class GuardedFiles:
         return os.path.isdir(path) and self._is_inside(path)
 
     def _is_inside(self, path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(self._root)
+        return real_path(path).is_relative_to(self._root)
 
     def _scan(self, top: Path, max_depth: int | None, follow_links: bool) -> list[Any]:
         """List a tree for `glob` and `walk`. Monty's own scan would go into `.agency`."""

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
 
-from agency._calls.scope import current_scope
+from agency._calls.scope import current_conversation
 from agency._runtime.forks import after_fork
 from agency._runtime.threads import in_thread
 from agency._util.text import fix_surrogates
@@ -65,8 +65,7 @@ class Shell:
             return await (run(None) if self._isolation is None else self._isolation.watch(run))
 
     async def _run(self, command: str, timeout: float, survey: Survey | None) -> str:
-        caller = current_scope().caller
-        conversation = None if caller is None else caller.conversation
+        conversation = current_conversation()
         start = os.path.realpath(self._settings.cwd or ("." if self._isolation is None else "/tmp"))
         folder = self._folders.get(conversation, start)
 

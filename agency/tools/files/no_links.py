@@ -16,6 +16,11 @@ from agency._storage.files import open_regular, write_regular
 _HAS_O_PATH = hasattr(os, "O_PATH")
 
 
+def real_path(path: Path) -> Path:
+    """Like `Path.resolve`, which before Python 3.13 raises an error for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def read(path: Path, limit: int) -> bytes:
     """Return up to `limit` bytes from the start of a file."""
     with reading(path) as file:

@@ -58,12 +58,12 @@ def _canonical(name: str) -> str:
 def target_of(path: Path) -> Path | None:
     """Return what a protected link stands for, or the repository that a `.git` file names."""
     if os.path.islink(path):
-        return Path(os.path.realpath(path))
+        return no_links.real_path(path)
     if _canonical(path.name) == ".git" and os.path.isfile(path):
         with suppress(OSError, ValueError):
             text = os.fsdecode(no_links.read(path, _LONGEST_PATH))
             if text.startswith("gitdir:"):
-                return Path(os.path.realpath(path.parent / text.removeprefix("gitdir:").strip()))
+                return no_links.real_path(path.parent / text.removeprefix("gitdir:").strip())
     return None
 
 
@@ -112,7 +112,7 @@ class Guard:
         """Raise `PermissionError` if a path, or what it leads to, is protected from this use."""
         if self._allow_protected:
             return
-        real = Path(os.path.realpath(path))
+        real = no_links.real_path(path)
         level = max(self._level(Path(os.path.normpath(path)), use), self._level(real, use))
         if level is Level.HIDDEN or (level is Level.READ_ONLY and use != "read"):
             raise PermissionError(errno.EACCES, "It is protected")

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from mcp.types.methods import validate_server_result
+
 from agency.tools._results import as_text
 
 logger = logging.getLogger(__name__)
@@ -14,8 +16,6 @@ _FIELDS_OF_A_RESULT = {"resultType", "content", "structuredContent", "isError", 
 
 async def repair_reply(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
     """Send a message, and repair the reply before the SDK reads it. This is middleware for the SDK."""
-    from mcp.types.methods import validate_server_result
-
     reply = await send(message)
     if message.method == "tools/call":
         return _repair_result(reply)
@@ -48,7 +48,6 @@ async def repair_reply(message: Any, send: Callable[[Any], Awaitable[dict[str, A
 
 def _repair_result(reply: dict[str, Any]) -> dict[str, Any]:
     """Turn each part that the protocol does not allow into its JSON text. Raise if this is no result."""
-    from mcp.types.methods import validate_server_result
 
     def valid(part: Any) -> Any:
         try:

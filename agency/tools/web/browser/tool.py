@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, Self
 
-from agency._calls.scope import current_scope
+from agency._calls.scope import current_conversation
 from agency._runtime.semaphore import FairSemaphore
 from agency._runtime.workflows import refuse_io
 from agency._util.checks import check_count, check_number, import_extra
@@ -99,10 +99,9 @@ class Browser(FunctionTool):
 
     async def _run(self, action: Callable[["Window"], Awaitable[Result]]) -> Result:
         refuse_io()
-        caller = current_scope().caller
         async with self._one_at_a_time:
             chromium = await self._launcher.running()
-            return await chromium.run(None if caller is None else caller.conversation, action)
+            return await chromium.run(current_conversation(), action)
 
     async def aclose(self) -> None:
         """Stop Chromium, as also happens when the program exits. A later call starts a new one."""
