@@ -157,7 +157,7 @@ class _Pool(Generic[T]):
 
     def __init__(self, answer: Callable[[int, T], Any], concurrency: int) -> None:
         self._answer = answer
-        self._places = asyncio.Semaphore(concurrency)
+        self._slots = asyncio.Semaphore(concurrency)
         self._tasks: dict[asyncio.Task[Any], None] = {}  # Ordered, so that a workflow's replay is the same.
         self._ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         self._error: BaseException | None = None
@@ -180,7 +180,7 @@ class _Pool(Generic[T]):
             del self._tasks[task]
             if task is self._reader:
                 continue
-            self._places.release()
+            self._slots.release()
             if task.cancelled() or task.exception() is None:
                 result: Result[T] = task.result()
                 return result
@@ -190,11 +190,11 @@ class _Pool(Generic[T]):
 
     async def _read(self, items: Iterable[T] | AsyncIterable[T]) -> None:
         numbers = itertools.count()
-        await self._places.acquire()
+        await self._slots.acquire()
         with stray_cancellation_as_error():
             async for item in items if isinstance(items, AsyncIterable) else _as_async(items):
                 self._start(self._answer(next(numbers), item))
-                await self._places.acquire()
+                await self._slots.acquire()
 
     def _start(self, work: Any) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

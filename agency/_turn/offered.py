@@ -97,7 +97,7 @@ def _system_message(*texts: str) -> Message:
 
 def _needs_reader(config: Config, messages: Sequence[Message]) -> bool:
     """Adding the reader loses the cached prefix, so an agent that expects long results starts with it."""
-    expects_long = [tool for tool in config.tools if isinstance(tool, Tool) and tool._is_talkative]  # noqa: SLF001
+    expects_long = [tool for tool in config.tools if isinstance(tool, Tool) and tool._has_long_results]  # noqa: SLF001
     return bool(expects_long or [m for m in messages if m.agent_data and "whole" in m.agent_data])
 
 

@@ -13,7 +13,7 @@ from agency.evals._records import Case, Grade, Trial
 from agency.tables._cells import Column, as_json, as_text
 from agency.tables._columns import free_names
 from agency.tables._parquet import check_parquet, write_parquet
-from agency.tables._text_outputs import _line
+from agency.tables._text_outputs import csv_line
 from agency.tables._workbooks import check_workbook, write_workbook
 
 _KIND, _VERSION = "agency-report", 1
@@ -99,7 +99,7 @@ def write_table(path: Path, cases: Sequence[Case], trials: Sequence[Trial]) -> N
     ]
     match path.suffix.lower():
         case ".csv":
-            overwrite_in_pieces(path, map(_line, [rows[0], *(row.values() for row in rows)]))
+            overwrite_in_pieces(path, map(csv_line, [rows[0], *(row.values() for row in rows)]))
         case ".jsonl":
             overwrite_in_pieces(path, (f"{fix_surrogates(as_json(row))}\n".encode() for row in rows))
         case ".xlsx":

@@ -18,10 +18,10 @@ class Answer:
     usd: float | None = None
     model: str | None = None
 
-    def record(self, key: str | int, asked: str) -> Record:
+    def record(self, key: str | int, request_hash: str) -> Record:
         outcome = {"value": self.value} if self.error is None else {"error": self.error}
         usd = None if self.usd is None else round(self.usd, 10)
-        return {"key": key, **outcome, "usd": usd, "model": self.model, "hash": asked}
+        return {"key": key, **outcome, "usd": usd, "model": self.model, "hash": request_hash}
 
 
 def error_text(error: Exception) -> str:

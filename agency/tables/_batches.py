@@ -10,7 +10,7 @@ from typing import Any
 from agency import Agent, Batched, Budget, Cached, Client, Logged, RateLimiting, Retrying, Traced
 from agency._calls.backend import describe
 from agency._storage.files import read_document, write_document
-from agency.tables._plan import Job, Plan
+from agency.tables._plan import PendingRow, Plan
 from agency.tables._question import Question, refuse_if_changed
 from agency.tables._work import preview_row, user_message
 from agency.wrappers.batched.store import BatchStore
@@ -47,16 +47,18 @@ class JobBatches:
         client, batched = in_batches(agent.config.client, self.store)
         return agent.fork(client=client), batched
 
-    async def jobs(self, batched: Batched, agent: Agent, plan: Plan, output: object) -> AsyncIterator[Job]:
+    async def pending_rows(
+        self, batched: Batched, agent: Agent, plan: Plan, output: object
+    ) -> AsyncIterator[PendingRow]:
         """Yield the rows to do. A row that release 0.2 sent keeps its old prompt, so it is paid once."""
         is_old = self._earlier()["version"] == 1
-        for job in plan.jobs():
-            old = plan.old_job(job) if is_old else None
+        for pending in plan.pending_rows():
+            old = plan.with_old_prompt(pending) if is_old else None
             if old is not None:
                 preview = await preview_row(agent, user_message(old), output)
                 if await batched._has_line_for(preview.request):  # noqa: SLF001
-                    job = old
-            yield job
+                    pending = old
+            yield pending
 
     async def delete_if_collected(self) -> None:
         _, awaited = await self._count()

@@ -57,38 +57,38 @@ class TableRow:
     is_after_gap: bool = False
 
 
-class Written:
+class FormattedNumber:
     """A number that keeps its spelling, such as 1.50 or 15%. A template can still compute with it."""
 
     text: str
     number_format: str | None = None  # The format of the workbook's cell that it came from.
 
-    def spelled(self, text: str, number_format: str | None = None) -> Self:
+    def with_text(self, text: str, number_format: str | None = None) -> Self:
         self.text, self.number_format = text, number_format
         return self
 
 
-class WrittenFloat(Written, float):
+class FormattedFloat(FormattedNumber, float):
     pass
 
 
-class WrittenInt(Written, int):
+class FormattedInt(FormattedNumber, int):
     pass
 
 
-class Code(str):
+class NumericId(str):
     """An id such as 00123, which a workbook stores as a number with a format. Elsewhere it is a text."""
 
     number: int
     number_format: str
 
 
-class Stored(str):
+class ArrowText(str):
     """The text of a value that Python has no type for, such as a time with nanoseconds."""
 
     stored: int  # What Arrow stores for it.
 
-    def kept_as(self, stored: int) -> Self:
+    def with_stored(self, stored: int) -> Self:
         self.stored = stored
         return self
 
@@ -105,9 +105,9 @@ def with_nanoseconds(value: datetime | time | timedelta | None, stored: int | No
     if value is None or stored is None or stored % 1000 == 0:
         return value
     if isinstance(value, timedelta):
-        return Stored(_duration(stored)).kept_as(stored)
+        return ArrowText(_duration(stored)).with_stored(stored)
     text = value.isoformat(timespec="microseconds").replace("T", " ")
-    return Stored(re.sub(r"(?<=\.\d{6})", f"{stored % 1000:03}", text)).kept_as(stored)
+    return ArrowText(re.sub(r"(?<=\.\d{6})", f"{stored % 1000:03}", text)).with_stored(stored)
 
 
 def as_cell(value: Any, float_bits: int = 64) -> Any:
@@ -141,9 +141,9 @@ def prompt_values(cells: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a template gets for cells that have types. A whole number stays whole in a sum."""
     values = dict(cells)
     for name, cell in cells.items():
-        if cell is None or (isinstance(cell, Written) and not cell.text):
+        if cell is None or (isinstance(cell, FormattedNumber) and not cell.text):
             values[name] = EMPTY
-        elif isinstance(cell, WrittenFloat) and cell.text.removeprefix("-").isdigit():
+        elif isinstance(cell, FormattedFloat) and cell.text.removeprefix("-").isdigit():
             values[name] = int(cell.text)
     return values
 
@@ -155,7 +155,7 @@ def as_text(value: object) -> str:
             return ""
         case str():
             return str(value)
-        case Written():
+        case FormattedNumber():
             return value.text
         case Decimal():
             return "" if value.is_nan() else f"{value:f}"
@@ -178,7 +178,7 @@ def as_text(value: object) -> str:
 
 def as_json(value: object) -> str:
     """Return any value as JSON. A number keeps its digits, and a value that JSON lacks is a string."""
-    if isinstance(value, Written | Decimal):
+    if isinstance(value, FormattedNumber | Decimal):
         text = as_text(value) or "null"
         return text if text == "null" or _JSON_NUMBER.fullmatch(text) else as_json(text)
     if isinstance(value, Mapping):
@@ -192,9 +192,9 @@ def as_json(value: object) -> str:
 
 def _float_cell(value: float, bits: int) -> float:
     if math.isnan(value):
-        return WrittenFloat(value).spelled("")
+        return FormattedFloat(value).with_text("")
     if value.is_integer() and abs(value) <= _LARGEST_EXACT_FLOAT:
-        return WrittenFloat(value).spelled(str(int(value)))
+        return FormattedFloat(value).with_text(str(int(value)))
     if bits < 64:
         import numpy
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from agency._util.frames import frame_rows, is_of, with_index_as_columns
 from agency.tables._cells import Column, TableRow, as_cell, as_text, prompt_values, with_nanoseconds
-from agency.tables._headers import Needed, column_names
+from agency.tables._headers import NeededColumns, column_names
 from agency.tables._parquet import arrow_column
 
 _PANDAS_TYPES = {str: "string", int: "Int64", float: "Float64", bool: "boolean"}
@@ -18,12 +18,12 @@ def read_dicts(rows: Iterable[Any]) -> Iterator[TableRow]:
     for number, row in enumerate(rows, start=1):
         if not isinstance(row, Mapping):
             raise TypeError(f"Each row must be a dict, but row {number} is a {type(row).__name__}.")
-        names = column_names(list(map(_name, row)), Needed(frozenset()), f"Row {number}")
+        names = column_names(list(map(_name, row)), NeededColumns(frozenset()), f"Row {number}")
         cells = dict(zip(names, map(as_cell, row.values()), strict=True))
         yield TableRow(f"Row {number}", number, prompt_values(cells), cells)
 
 
-def read_frame(frame: Any, needed: Needed, columns: dict[str, Column]) -> Iterator[TableRow]:
+def read_frame(frame: Any, needed: NeededColumns, columns: dict[str, Column]) -> Iterator[TableRow]:
     """Yield the rows of a pandas or a Polars frame, and put its columns into `columns`."""
     is_polars = is_of(frame, "DataFrame", "polars")
     if not is_polars:

@@ -22,7 +22,7 @@ _GIVEN_NAME = re.compile(r"column \d+|.* \(column \d+\)")
 
 
 @dataclass(frozen=True)
-class Needed:
+class NeededColumns:
     """The columns that a prompt and a key read.
 
     Attributes:
@@ -81,7 +81,7 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
     return fitting.pop() if len(fitting) == 1 else None
 
 
-def header_with(needed: Needed, readings: Sequence[Sequence[Header]]) -> Header | None:
+def header_with(needed: NeededColumns, readings: Sequence[Sequence[Header]]) -> Header | None:
     """Return the first row that has the needed names. A CSV has a reading for each possible delimiter."""
     written = {name for name in needed.names if not _GIVEN_NAME.fullmatch(name)}
     return (
@@ -103,7 +103,7 @@ def likely_header(readings: Sequence[Sequence[Header]]) -> Header | None:
     return best
 
 
-def note_header(where: object, header: Header, starts: Sequence[Header], needed: Needed) -> None:
+def warn_of_header(where: object, header: Header, starts: Sequence[Header], needed: NeededColumns) -> None:
     """Warn if rows above the header are left out, or if the header is a guess and may be a title."""
     below = [row for row in starts if row.line > header.line][:_LONGEST_TITLE]
     has_title = header.line > (starts[0].line if starts else 1)
@@ -119,7 +119,7 @@ def note_header(where: object, header: Header, starts: Sequence[Header], needed:
         )
 
 
-def column_names(written: Sequence[str], needed: Needed, table: object) -> list[str]:
+def column_names(written: Sequence[str], needed: NeededColumns, table: object) -> list[str]:
     """Return a name for every column. A column with no name, or a repeated name, is named by its place."""
     if repeated := sorted(name for name in needed.among(written) if written.count(name) > 1):
         raise ValueError(f"{table} has two columns named {repeated[0]!r}. Rename one.")
@@ -140,7 +140,7 @@ def trimmed(cells: Iterable[str]) -> list[str]:
     return texts
 
 
-def noting_odd_rows(rows: Iterable[TableRow]) -> Iterator[TableRow]:
+def warning_of_odd_rows(rows: Iterable[TableRow]) -> Iterator[TableRow]:
     """Yield every row, and warn of a first row of units, a second table or a last row of totals.
 
     Any of them may be real data, so none is left out.

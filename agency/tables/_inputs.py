@@ -17,7 +17,7 @@ from agency._util.text import fix_surrogates
 from agency.messages import MEDIA_TYPES
 from agency.tables._cells import Column, TableRow, as_text
 from agency.tables._frames import read_dicts, read_frame
-from agency.tables._headers import Needed, find_column
+from agency.tables._headers import NeededColumns, find_column
 from agency.tables._parquet import read_parquet_input
 from agency.tables._prompts import RowTemplate, list_columns, render
 from agency.tables._text_files import LARGEST_TEXT, read_csv, read_json, read_lines
@@ -128,7 +128,7 @@ def read_rows(
 
 
 def _read_file(
-    path: Path, encoding: str, sheet: str | None, needed: Needed, columns: dict[str, Column]
+    path: Path, encoding: str, sheet: str | None, needed: NeededColumns, columns: dict[str, Column]
 ) -> Iterator[TableRow]:
     suffix = path.suffix.lower()
     if suffix in _CSV:

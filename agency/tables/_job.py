@@ -17,7 +17,7 @@ from agency.tables._columns import Columns
 from agency.tables._fields import Fields
 from agency.tables._inputs import JSON_LINES, read_rows
 from agency.tables._output import Output, own_files
-from agency.tables._plan import Job, Plan
+from agency.tables._plan import PendingRow, Plan
 from agency.tables._question import Question
 from agency.tables._sent import SentRows
 from agency.tables._text_outputs import CsvOutput, Journal, JsonLinesOutput
@@ -122,15 +122,17 @@ class TableJob:
                         f"The answers in {self.out} are to another prompt, schema or input, so limit=0 has "
                         "none to return. The file is unchanged."
                     )
-                had_batches, batched, jobs = await batches.has_any(), None, _jobs(plan)
+                had_batches, batched, pending = await batches.has_any(), None, _pending_rows(plan)
                 if batch:
                     agent, batched = await batches.open(agent, question)
-                    jobs = batches.jobs(batched, agent, plan, question.output)
+                    pending = batches.pending_rows(batched, agent, plan, question.output)
                 if concurrency is None and describe(agent.config.client).backend.is_batched:
                     concurrency = max(1, min(BATCH_CONCURRENCY, int(_BYTES_AT_ONCE / (plan.mean_size + 1))))
                 try:
                     async with writing(plan, output, model, progress=progress) as writer:
-                        await answer_rows(agent, jobs, writer, question, model=model, concurrency=concurrency)
+                        await answer_rows(
+                            agent, pending, writer, question, model=model, concurrency=concurrency
+                        )
                 except BaseException:
                     if batch:
                         logger.warning(
@@ -167,6 +169,6 @@ class TableJob:
         return output
 
 
-async def _jobs(plan: Plan) -> AsyncIterator[Job]:
-    for job in plan.jobs():
-        yield job
+async def _pending_rows(plan: Plan) -> AsyncIterator[PendingRow]:
+    for pending in plan.pending_rows():
+        yield pending

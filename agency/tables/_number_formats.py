@@ -12,7 +12,7 @@ from decimal import Decimal
 from functools import lru_cache
 from itertools import takewhile
 
-from agency.tables._cells import Code, WrittenFloat, WrittenInt
+from agency.tables._cells import FormattedFloat, FormattedInt, NumericId
 
 MOST_DIGITS = 15  # What a spreadsheet keeps of a number.
 
@@ -30,7 +30,7 @@ class _Format:
 
 
 def number_cell(number: int | float, number_format: str, epoch: datetime) -> object:
-    """Return a cell's number as a date, a time, a duration, a `Code`, or a number that has its spelling."""
+    """Return a cell's number as a date, a time, a duration, a `NumericId` or a `FormattedNumber`."""
     if (kind := _kind_of_time(number_format)) is not None:
         from openpyxl.utils.datetime import from_excel
 
@@ -45,7 +45,7 @@ def number_cell(number: int | float, number_format: str, epoch: datetime) -> obj
         return number
     is_whole = shown == shown.to_integral_value()
     if form.id_parts and is_whole and shown >= 0:
-        return _code(int(shown), form.id_parts, number_format)
+        return _numeric_id(int(shown), form.id_parts, number_format)
     size = shown.copy_abs().scaleb(2) if form.is_percent else shown.copy_abs()
     text = f"{size:f}" if abs(size.adjusted()) < 30 else f"{size:e}"
     if not is_whole and not form.is_percent and (form.before or form.after):
@@ -53,7 +53,7 @@ def number_cell(number: int | float, number_format: str, epoch: datetime) -> obj
     text = "-" * (shown < 0) + form.before + text + form.after
     if number_format == "General" and text == repr(number):
         return number
-    return (WrittenInt(number) if isinstance(number, int) else WrittenFloat(number)).spelled(
+    return (FormattedInt(number) if isinstance(number, int) else FormattedFloat(number)).with_text(
         text, number_format
     )
 
@@ -99,10 +99,10 @@ def _letters(tokens: list[str]) -> str:
     return "".join(filter(str.isalpha, "".join(map(_literal, tokens))))
 
 
-def _code(number: int, parts: tuple[str | None, ...], number_format: str) -> Code:
+def _numeric_id(number: int, parts: tuple[str | None, ...], number_format: str) -> NumericId:
     digits = str(number).zfill(parts.count(None))
     first = len(digits) - parts.count(None) + 1  # The first place takes the digits that have no place.
     pieces = iter([digits[:first], *digits[first:]])
-    code = Code("".join(next(pieces) if part is None else part for part in parts).strip())
-    code.number, code.number_format = number, number_format
-    return code
+    numeric_id = NumericId("".join(next(pieces) if part is None else part for part in parts).strip())
+    numeric_id.number, numeric_id.number_format = number, number_format
+    return numeric_id

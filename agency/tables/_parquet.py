@@ -16,15 +16,15 @@ from agency._storage.files import overwrite_in_pieces
 from agency._util.checks import import_extra
 from agency._util.text import fix_surrogates
 from agency.tables._cells import (
+    ArrowText,
     Column,
-    Stored,
     TableRow,
     as_cell,
     as_text,
     prompt_values,
     with_nanoseconds,
 )
-from agency.tables._headers import Needed, column_names
+from agency.tables._headers import NeededColumns, column_names
 
 _ROWS_AT_ONCE = 1000
 _BYTES_AT_ONCE = 2**20
@@ -40,10 +40,10 @@ def check_parquet() -> None:
 
 def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the rows of a file, each with every column."""
-    return _cells(path, Needed(frozenset()), {})
+    return _cells(path, NeededColumns(frozenset()), {})
 
 
-def read_parquet_input(path: Path, needed: Needed, columns: dict[str, Column]) -> Iterator[TableRow]:
+def read_parquet_input(path: Path, needed: NeededColumns, columns: dict[str, Column]) -> Iterator[TableRow]:
     """Yield the rows of a file, and put its columns into `columns`."""
     for number, cells in enumerate(_cells(path, needed, columns), start=1):
         yield TableRow(f"{path}, row {number}", number, prompt_values(cells), cells)
@@ -79,7 +79,7 @@ def arrow_column(field: Any, sample: Any) -> Column:
     return Column(field.name, field, tuple(sample.dictionary.to_pylist()) if is_ordered else ())
 
 
-def _cells(path: Path, needed: Needed, columns: dict[str, Column]) -> Iterator[dict[str, Any]]:
+def _cells(path: Path, needed: NeededColumns, columns: dict[str, Column]) -> Iterator[dict[str, Any]]:
     check_parquet()
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -111,7 +111,7 @@ def _values(array: Any, field: Any) -> list[Any]:
 
         period = partial(pandas.Period, freq=unit)
         return [
-            None if count is None else Stored(period(ordinal=count)).kept_as(count)
+            None if count is None else ArrowText(period(ordinal=count)).with_stored(count)
             for count in array.to_pylist()
         ]
     if getattr(kind := array.type, "unit", None) == "ns":
@@ -222,4 +222,4 @@ def _array(values: list[Any], kind: Any, categories: Sequence[Any] = ()) -> Any:
         return pa.DictionaryArray.from_arrays(
             indices, _array(distinct, kind.value_type), ordered=kind.ordered
         )
-    return pa.array([value.stored if isinstance(value, Stored) else value for value in values], kind)
+    return pa.array([value.stored if isinstance(value, ArrowText) else value for value in values], kind)

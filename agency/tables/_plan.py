@@ -37,7 +37,7 @@ _PAGE = 200
 
 
 @dataclass(frozen=True)
-class Job:
+class PendingRow:
     """A row to do, with its place in the input and the hash of all that it asks.
 
     It `is_old` if its prompt is one that only release 0.2 would make of the row.
@@ -59,7 +59,7 @@ class Plan:
         stale: The number of earlier answers that no row asks for any more.
         models: How many of the answers each model gave. Answers of release 0.2 are counted under "".
         mean_size: The mean bytes of a row's request: what is shared, its prompt, and its file in base64.
-        is_whole: False once the database has failed, after which it may lack answers.
+        is_intact: False once the database has failed, after which it may lack answers.
     """
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Plan:
         self.total = self.done = self.to_do = self.stale = self._limit = 0
         self.models: Counter[str] = Counter()
         self.mean_size = 0.0
-        self.is_whole = True
+        self.is_intact = True
 
     def close(self) -> None:
         self._database.close()
@@ -87,24 +87,28 @@ class Plan:
             await finish_despite_cancellation(_ended(future))
             raise
 
-    def jobs(self) -> Iterator[Job]:
+    def pending_rows(self) -> Iterator[PendingRow]:
         for row in self._unanswered(self._limit):
-            yield Job(row["position"], _row(row, row["prompt"]), row["hash"])
+            yield PendingRow(row["position"], _row(row, row["prompt"]), row["hash"])
 
-    def old_job(self, job: Job) -> Job | None:
+    def with_old_prompt(self, pending: PendingRow) -> PendingRow | None:
         """Return the job with the prompt that release 0.2 made of its row, if that prompt was different."""
-        row = self._database.execute("SELECT * FROM rows WHERE position = ?", (job.position,)).fetchone()
+        row = self._database.execute("SELECT * FROM rows WHERE position = ?", (pending.position,)).fetchone()
         if row["old_prompt"] is None:
             return None
-        return Job(job.position, _row(row, row["old_prompt"]), row["old_hash"], is_old=True)
+        return PendingRow(pending.position, _row(row, row["old_prompt"]), row["old_hash"], is_old=True)
 
     def keys_with_old_answers(self) -> list[str | int]:
         """Return the keys of the rows whose answer is to a prompt that only release 0.2 would make."""
         statement = "SELECT key, hash, record FROM rows WHERE old_prompt NOT NULL AND record NOT NULL"
         rows = self._database.execute(statement)
-        return [json.loads(key) for key, asked, record in rows if json.loads(record)["hash"] != asked]
+        return [
+            json.loads(key)
+            for key, request_hash, record in rows
+            if json.loads(record)["hash"] != request_hash
+        ]
 
-    def unanswered_row(self, key: str | int, asked: str, *, is_old: bool) -> Job | None:
+    def unanswered_row(self, key: str | int, request_hash: str, *, is_old: bool) -> PendingRow | None:
         """Return the row that a worker's answer is for.
 
         That is the row with this key, if it still has this hash. Otherwise it is any unanswered row with this
@@ -114,24 +118,28 @@ class Plan:
         """
         select = self._select_by_hash(is_old=is_old)
         own = f"{select} AND {'old_key' if is_old else 'key'} = ?"
-        found = self._database.execute(own, (asked, json.dumps(key))).fetchone()
+        found = self._database.execute(own, (request_hash, json.dumps(key))).fetchone()
         if found is None:
-            found = self._database.execute(f"{select} AND (record IS NULL) = 1 LIMIT 1", (asked,)).fetchone()
+            found = self._database.execute(
+                f"{select} AND (record IS NULL) = 1 LIMIT 1", (request_hash,)
+            ).fetchone()
         if found is None or found["record"]:
             return None
-        return Job(found["position"], _row(found, ""), asked, is_old=asked != found["hash"])
+        return PendingRow(
+            found["position"], _row(found, ""), request_hash, is_old=request_hash != found["hash"]
+        )
 
-    def asks(self, asked: str, *, is_old: bool) -> bool:
+    def asks(self, request_hash: str, *, is_old: bool) -> bool:
         """Whether any row has this hash."""
         statement = f"{self._select_by_hash(is_old=is_old)} LIMIT 1"
-        return self._database.execute(statement, (asked,)).fetchone() is not None
+        return self._database.execute(statement, (request_hash,)).fetchone() is not None
 
     def add(self, position: int, record: Record) -> None:
         statement = "UPDATE rows SET record = ? WHERE position = ?"
         try:
             self._database.execute(statement, (json.dumps(record), position))
         except sqlite3.DatabaseError:
-            self.is_whole = False
+            self.is_intact = False
             raise
 
     def records(self) -> Iterator[Record]:
@@ -174,14 +182,14 @@ class Plan:
         """Read the input. `shared` is what is asked of every row besides its prompt."""
         for position, row in enumerate(self._until_cancelled(rows), start=1):
             self.total = position
-            asked, file = digest(shared, row.prompt, row.file_hash), row.file and os.fsencode(row.file)
+            request_hash, file = digest(shared, row.prompt, row.file_hash), row.file and os.fsencode(row.file)
             size = (
                 len(shared) + len(row.prompt.encode()) + (row.file.stat().st_size * 4 / 3 if row.file else 0)
             )
             self.mean_size += (size - self.mean_size) / position
             old_prompt = None if row.old_prompt == row.prompt else row.old_prompt
-            old_hash = asked if old_prompt is None else digest(shared, old_prompt, row.file_hash)
-            values = (position, json.dumps(row.key), asked, row.prompt, file, row.error)
+            old_hash = request_hash if old_prompt is None else digest(shared, old_prompt, row.file_hash)
+            values = (position, json.dumps(row.key), request_hash, row.prompt, file, row.error)
             try:
                 self._database.execute(
                     "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",

@@ -9,7 +9,7 @@ from typing import Any
 from agency._util.templates import Template
 from agency._util.text import fix_surrogates
 from agency.tables._cells import Empty, TableRow, as_text
-from agency.tables._headers import Needed, find_column, folded
+from agency.tables._headers import NeededColumns, find_column, folded
 
 logger = logging.getLogger("agency.tables")
 
@@ -77,7 +77,7 @@ class RowTemplate(Template):
             hint = self._hint(row.values)
             raise ValueError(f"{row.place}: {error} {hint}{list_columns(row.values)}") from None
 
-    def _needed(self, tree: Any) -> Needed:
+    def _needed(self, tree: Any) -> NeededColumns:
         from jinja2 import nodes
 
         def column(node: Any) -> str | None:
@@ -94,7 +94,7 @@ class RowTemplate(Template):
         optional = (
             column(each.node) for each in guards if each.name in ("default", "d", "defined", "undefined")
         )
-        return Needed(
+        return NeededColumns(
             frozenset((variables - {_ROW}) | self.fields_of(_ROW)),
             frozenset(filter(None, optional)),
             is_whole_row=_ROW in variables and (len(uses_of_row) > len(fields) or not self.fields_of(_ROW)),

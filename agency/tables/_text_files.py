@@ -11,17 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agency.tables._cells import Column, TableRow, WrittenFloat
+from agency.tables._cells import Column, FormattedFloat, TableRow
 from agency.tables._headers import (
     ROWS_TO_FIND_HEADER,
     Header,
-    Needed,
+    NeededColumns,
     column_names,
     header_with,
     likely_header,
-    note_header,
-    noting_odd_rows,
     trimmed,
+    warn_of_header,
+    warning_of_odd_rows,
 )
 
 logger = logging.getLogger("agency.tables")
@@ -44,7 +44,9 @@ def read_json(path: Path, encoding: str) -> Iterator[TableRow]:
         yield TableRow(place, number, row, row, row)
 
 
-def read_csv(path: Path, encoding: str, needed: Needed, columns: dict[str, Column]) -> Iterator[TableRow]:
+def read_csv(
+    path: Path, encoding: str, needed: NeededColumns, columns: dict[str, Column]
+) -> Iterator[TableRow]:
     """Yield the rows under the header, and put the columns into `columns`. Lines above it are a title."""
     csv.field_size_limit(LARGEST_TEXT)
     if _start(path).startswith(b"PK\x03\x04"):
@@ -54,7 +56,7 @@ def read_csv(path: Path, encoding: str, needed: Needed, columns: dict[str, Colum
     if not any(line.strip() for line in start):
         raise ValueError(f"{path} is empty.")
     header = _header(start, needed)
-    note_header(path, header, _reading(start, header.delimiter), needed)
+    warn_of_header(path, header, _reading(start, header.delimiter), needed)
     names = column_names(header.names + [""] * (header.width - len(header.names)), needed, path)
     columns.update({name: Column(name, str) for name in names})
 
@@ -64,7 +66,7 @@ def read_csv(path: Path, encoding: str, needed: Needed, columns: dict[str, Colum
     if any(line.startswith(_FENCE) for line in start[: header.line - 1]):
         records = (record for record in records if trimmed(record[1]) != [_FENCE])
     try:
-        yield from noting_odd_rows(_rows(path, itertools.islice(records, 1, None), header, names, needed))
+        yield from warning_of_odd_rows(_rows(path, itertools.islice(records, 1, None), header, names, needed))
     except csv.Error as error:
         raise ValueError(f"{path}, {error}") from None
 
@@ -129,8 +131,8 @@ def _decode(text: str, place: str, rule: str) -> Any:
         raise ValueError(f"{place}: {error}") from None
 
 
-def _written(text: str) -> WrittenFloat:
-    return WrittenFloat(text).spelled(text)
+def _written(text: str) -> FormattedFloat:
+    return FormattedFloat(text).with_text(text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -144,7 +146,11 @@ _DECODER = json.JSONDecoder(parse_float=_written, parse_constant=_written, objec
 
 
 def _rows(
-    path: Path, records: Iterable[tuple[int, list[str]]], header: Header, names: list[str], needed: Needed
+    path: Path,
+    records: Iterable[tuple[int, list[str]]],
+    header: Header,
+    names: list[str],
+    needed: NeededColumns,
 ) -> Iterator[TableRow]:
     # A column with no name may be only a gap, so a row has it only where it holds something.
     always = set(itertools.compress(names, header.names)) | needed.among(names)
@@ -196,7 +202,7 @@ def _records(
         raise csv.Error(f"the row at line {number} cannot be read ({error}). Check its quotes.") from None
 
 
-def _header(lines: list[str], needed: Needed) -> Header:
+def _header(lines: list[str], needed: NeededColumns) -> Header:
     readings = [_reading(lines, delimiter) for delimiter in _DELIMITERS]
     if header := header_with(needed, readings):
         # A header of one name keeps its delimiter only if its line has it, as when empty columns are saved.

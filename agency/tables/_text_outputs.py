@@ -85,12 +85,12 @@ class Journal(JsonLinesOutput):
 
 class CsvOutput(TextOutput):
     def header(self) -> bytes:
-        return _line([*(column.name for column in self.columns.own), *self.columns.names.values()])
+        return csv_line([*(column.name for column in self.columns.own), *self.columns.names.values()])
 
     def line(self, cells: Cells, record: Record) -> bytes:
         dollars = "" if record["usd"] is None else f"{record['usd']:.10f}".rstrip("0").rstrip(".")
         ours = self.columns.cells(record | {"usd": dollars})
-        return _line([*(cells.get(column.name) for column in self.columns.own), *ours.values()])
+        return csv_line([*(cells.get(column.name) for column in self.columns.own), *ours.values()])
 
     def read(self) -> Iterator[Record]:
         return self._records(self._rows())
@@ -101,7 +101,7 @@ class CsvOutput(TextOutput):
             after_key = _AFTER_KEY.search(file.read(_HEADER_CHARACTERS))
             file.seek(0)
             rows = filter(any, csv.reader(file, delimiter=after_key[1] if after_key else ","))
-            header = list(map(_unguarded, next(rows, ())))
+            header = list(map(_unescaped, next(rows, ())))
             if not header:
                 return
             # A column with no name or a repeated one was added by a person. It is named by its place.
@@ -113,24 +113,24 @@ class CsvOutput(TextOutput):
             for number, cells in enumerate(rows, start=1):
                 if any(cells[len(header) :]):
                     raise self.foreign(f"its row {number}")
-                row = dict(itertools.zip_longest(header, map(_unguarded, cells[: len(header)]), fillvalue=""))
+                row = dict(itertools.zip_longest(header, map(_unescaped, cells[: len(header)]), fillvalue=""))
                 if is_hash(row[hash_name]) and any(map(_UNDECODED.search, cells)):
                     raise ValueError(f"{self.path} is no longer UTF-8 text. Save it as CSV UTF-8.")
                 yield {name: cell or None for name, cell in row.items()}
 
 
-def _line(values: Iterable[object]) -> bytes:
+def csv_line(values: Iterable[object]) -> bytes:
     # Every cell is quoted, so that a spreadsheet which also splits at tabs or semicolons leaves it whole.
-    cells = (f"'{text}" if _needs_guard(text) else text for text in map(as_text, values))
+    cells = (f"'{text}" if _needs_escape(text) else text for text in map(as_text, values))
     csv.writer(line := io.StringIO(), quoting=csv.QUOTE_ALL).writerow(cells)
     return fix_surrogates(line.getvalue()).encode()
 
 
-def _needs_guard(text: str) -> bool:
+def _needs_escape(text: str) -> bool:
     """Whether a text looks like a formula, or like one with its guard. The guard can then be taken off."""
     text = text.lstrip("'")
     return bool(_FORMULA.match(text)) and not _SIGNED_NUMBER.fullmatch(text)
 
 
-def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _needs_guard(cell) else cell
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _needs_escape(cell) else cell

@@ -15,7 +15,7 @@ from agency._calls.scope import recorded
 from agency._util.text import format_usd
 from agency.record import Preview
 from agency.tables._answers import Answer, empty_answer_error, error_text
-from agency.tables._plan import Job, Plan
+from agency.tables._plan import PendingRow, Plan
 from agency.tables._question import Question
 from agency.tables._writer import RowWriter
 from agency.tokens import MessageCounter
@@ -59,7 +59,7 @@ class DryRun:
 
 async def answer_rows(
     agent: Agent,
-    jobs: AsyncIterable[Job],
+    pending_rows: AsyncIterable[PendingRow],
     writer: RowWriter,
     question: Question,
     *,
@@ -69,14 +69,14 @@ async def answer_rows(
     """If a disk fills, start no more rows, save those that are under way, and then raise its error."""
     problems: list[Exception] = []
 
-    async def until_a_problem() -> AsyncIterator[Job]:
-        async for job in jobs:
+    async def until_a_problem() -> AsyncIterator[PendingRow]:
+        async for pending in pending_rows:
             if problems:
                 return
-            yield job
+            yield pending
 
     rows = each(agent, until_a_problem(), prompt=_prompt, concurrency=concurrency, output=question.output)
-    with recorded(_Bill(writer)):
+    with recorded(_CostRecorder(writer)):
         async with rows as results:
             async for result in results:
                 try:
@@ -89,14 +89,14 @@ async def answer_rows(
         raise problems[0]
 
 
-def _answer(result: Result[Job], question: Question, model: str) -> Answer:
+def _answer(result: Result[PendingRow], question: Question, model: str) -> Answer:
     if result.error is not None:
         return Answer(error=error_text(result.error), usd=result.turn.usd, model=model)
     error = empty_answer_error(result.value, question.schema)
     return Answer(value=question.to_json(result.value), error=error, usd=result.turn.usd, model=model)
 
 
-class _Bill(Recorder):
+class _CostRecorder(Recorder):
     """Gives the writer the cost of every attempt, also those of rows that never finish. It keeps none."""
 
     def __init__(self, writer: RowWriter) -> None:
@@ -107,12 +107,12 @@ class _Bill(Recorder):
         self._writer.add_cost(attempt.usd())
 
 
-def user_message(job: Job) -> Message:
+def user_message(pending: PendingRow) -> Message:
     """Return what a row asks, or raise the reason why it cannot be asked."""
-    if job.row.error is not None:
-        raise ValueError(job.row.error)
-    attachments = [] if job.row.file is None else [Attachment.from_path(job.row.file)]
-    return Message("user", job.row.prompt, attachments=attachments)
+    if pending.row.error is not None:
+        raise ValueError(pending.row.error)
+    attachments = [] if pending.row.file is None else [Attachment.from_path(pending.row.file)]
+    return Message("user", pending.row.prompt, attachments=attachments)
 
 
 async def preview_row(agent: Agent, message: Message, output: object) -> Preview:
@@ -123,8 +123,8 @@ async def estimate(agent: Agent, plan: Plan, output: object) -> DryRun:
     """Price the rows that are to do from their estimated tokens."""
     counter, first = MessageCounter(), None
     rows = tokens = shared = 0
-    for job in (job for job in plan.jobs() if job.row.error is None):
-        message = user_message(job)
+    for pending in (pending for pending in plan.pending_rows() if pending.row.error is None):
+        message = user_message(pending)
         [own] = await counter.count([message])
         if first is None:
             first = await preview_row(agent, message, output)
@@ -141,6 +141,6 @@ async def estimate(agent: Agent, plan: Plan, output: object) -> DryRun:
     return DryRun(rows=rows, input_tokens=tokens, reply_tokens=written, usd=usd, first=first)
 
 
-def _prompt(job: Job) -> list[str | Attachment]:
-    message = user_message(job)
+def _prompt(pending: PendingRow) -> list[str | Attachment]:
+    message = user_message(pending)
     return [message.text, *message.attachments]

@@ -12,14 +12,14 @@ from agency.tables._cells import Column, TableRow, as_text, prompt_values
 from agency.tables._headers import (
     ROWS_TO_FIND_HEADER,
     Header,
-    Needed,
+    NeededColumns,
     column_names,
     find_column,
     header_with,
     likely_header,
-    note_header,
-    noting_odd_rows,
     trimmed,
+    warn_of_header,
+    warning_of_odd_rows,
 )
 from agency.tables._number_formats import MOST_DIGITS
 from agency.tables._sheets import LONG_TEXTS, ErrorValue, Merge, NotCalculated, Sheet, SheetRow, open_sheets
@@ -44,22 +44,22 @@ class _Table:
 
 
 def read_workbook_input(
-    path: Path, sheet: str | None, needed: Needed, columns: dict[str, Column]
+    path: Path, sheet: str | None, needed: NeededColumns, columns: dict[str, Column]
 ) -> Iterator[TableRow]:
     """Yield the rows of the workbook's table, and put its columns into `columns`."""
     with open_sheets(path, is_input=True) as sheets:
         table = _choose(path, sheets, sheet, needed)
         where = f"{path}, sheet {table.sheet.name!r}"
         header = _whole_header(table, needed, where)
-        note_header(where, table.header, table.starts, needed)
+        warn_of_header(where, table.header, table.starts, needed)
         if header.line > table.header.line:
             logger.warning(
                 "%s, row %d is taken to be part of a header, which has merged cells.", where, header.line
             )
-        yield from noting_odd_rows(_rows(table.sheet, header, needed, columns, where))
+        yield from warning_of_odd_rows(_rows(table.sheet, header, needed, columns, where))
 
 
-def _choose(path: Path, sheets: list[Sheet], name: str | None, needed: Needed) -> _Table:
+def _choose(path: Path, sheets: list[Sheet], name: str | None, needed: NeededColumns) -> _Table:
     """Return the sheet of this name, or else the only visible sheet that can be meant."""
     names = [sheet.name for sheet in sheets]
     if name is not None:
@@ -89,7 +89,7 @@ def _choose(path: Path, sheets: list[Sheet], name: str | None, needed: Needed) -
     return fitting[0]
 
 
-def _table(sheet: Sheet, needed: Needed) -> _Table | None:
+def _table(sheet: Sheet, needed: NeededColumns) -> _Table | None:
     rows = (row for row in _filled_down(sheet) if trimmed(map(as_text, row.cells)))
     if not (first := list(itertools.islice(rows, ROWS_TO_FIND_HEADER))):
         return None
@@ -146,7 +146,7 @@ def _under_groups(names: list[str], above: list[str], groups: list[Merge]) -> li
     return trimmed(whole)
 
 
-def _whole_header(table: _Table, needed: Needed, where: str) -> Header:
+def _whole_header(table: _Table, needed: NeededColumns, where: str) -> Header:
     """Return the lowest row of the header, since a prompt may name only columns of its upper row."""
     header = table.header
     for below in table.starts[table.starts.index(header) + 1 :]:
@@ -174,13 +174,13 @@ def _whole_header(table: _Table, needed: Needed, where: str) -> Header:
 
 
 def _rows(
-    sheet: Sheet, header: Header, needed: Needed, columns: dict[str, Column], where: str
+    sheet: Sheet, header: Header, needed: NeededColumns, columns: dict[str, Column], where: str
 ) -> Iterator[TableRow]:
     from openpyxl.utils import get_column_letter
 
     names: list[str] = []
     is_one_column = header.filled == 1
-    doubts: dict[str, str] = {}  # The first place of each thing that the user is to be told.
+    warnings: dict[str, str] = {}  # The first place of each thing that the user is to be told.
     number, line_above = 0, header.line
     for row in _filled_down(sheet):
         if row.number <= header.line or not (texts := trimmed(map(as_text, row.cells))):
@@ -196,17 +196,17 @@ def _rows(
         number = row.number - header.line if is_one_column else number + 1
         cells = {}
         for place, (name, cell) in enumerate(itertools.zip_longest(names, row.cells[:width])):
-            if doubt := _doubt(cell, is_used=name in used):
+            if warning := _warning_for(cell, is_used=name in used):
                 address = f"cell {get_column_letter(place + 1)}{row.number}"
                 if isinstance(cell, NotCalculated) and name in used:
                     raise ValueError(
                         f"{where}, {address} is a formula with no stored value. {_HOW_TO_CALCULATE}"
                     )
-                doubts.setdefault(doubt, address)
+                warnings.setdefault(warning, address)
             if name in always or any(texts[place : place + 1]):
                 cells[name] = None if isinstance(cell, NotCalculated) else cell
         if row.is_hidden:
-            doubts.setdefault("Hidden or filtered rows are read like any other.", f"row {row.number}")
+            warnings.setdefault("Hidden or filtered rows are read like any other.", f"row {row.number}")
         yield TableRow(
             f"{where}, row {row.number}",
             number,
@@ -216,11 +216,11 @@ def _rows(
             is_after_gap=row.number > line_above + 1,
         )
         line_above = row.number
-    for doubt, first in doubts.items():
-        logger.warning("%s, first at %s: %s", where, first, doubt)
+    for warning, first in warnings.items():
+        logger.warning("%s, first at %s: %s", where, first, warning)
 
 
-def _doubt(cell: object, *, is_used: bool) -> str | None:
+def _warning_for(cell: object, *, is_used: bool) -> str | None:
     if isinstance(cell, NotCalculated):
         return f"Formulas have no stored value, so they are empty in the output. {_HOW_TO_CALCULATE}"
     if is_used and isinstance(cell, ErrorValue):

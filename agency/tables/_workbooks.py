@@ -14,7 +14,7 @@ from typing import Any
 from agency._storage.files import overwrite_in_pieces
 from agency._util.checks import import_extra
 from agency._util.text import fix_surrogates
-from agency.tables._cells import Code, Column, as_text
+from agency.tables._cells import Column, NumericId, as_text
 from agency.tables._number_formats import MOST_DIGITS
 from agency.tables._sheets import CONTINUED, LONG_INTEGER_FORMAT, LONG_TEXTS, open_sheets
 
@@ -134,7 +134,7 @@ def _escape(text: object) -> str:
 
 
 def _as_number(value: Any) -> float | None:
-    if isinstance(value, Code):
+    if isinstance(value, NumericId):
         value = value.number
     if isinstance(value, int):
         return value if abs(value) < 10**MOST_DIGITS else None

@@ -10,10 +10,10 @@ from dataclasses import replace
 from agency._storage.files import append
 from agency._util.text import format_usd, one_line, shorten
 from agency.tables._answers import Answer, Record
+from agency.tables._checksum import OutputChecksum
 from agency.tables._output import Cells, Output, back_up, new_backup
-from agency.tables._plan import Job, Plan
+from agency.tables._plan import PendingRow, Plan
 from agency.tables._progress import showing_progress
-from agency.tables._seal import Seal
 from agency.tables._text_outputs import Journal, TextOutput
 
 logger = logging.getLogger("agency.tables")
@@ -42,44 +42,44 @@ class RowWriter:
     def __init__(self, plan: Plan, output: Output) -> None:
         self._plan, self._output, self._journal = plan, output, journal_of(output)
         self._spare = output.path.with_name(f".{output.path.name}.spare")
-        self._seal = Seal(output.path)
+        self._checksum = OutputChecksum(output.path)
         self.answered = self.failed = self._unpriced = 0
         self._usd = 0.0
         self._opened = ExitStack()
         self._aside: Journal | None = None
 
-    def add(self, job: Job, answer: Answer) -> None:
+    def add(self, pending: PendingRow, answer: Answer) -> None:
         """Save a row. On a full disk it is saved in the spare room, and the disk's error is then raised."""
-        if job.is_old:  # A later run tries the prompts of release 0.2 only on answers that name no model.
+        if pending.is_old:  # A later run tries the prompts of release 0.2 only on answers that name no model.
             answer = replace(answer, model=None)
-        record, error = answer.record(job.row.key, job.hash), answer.error
+        record, error = answer.record(pending.row.key, pending.hash), answer.error
         self.answered += error is None
         self.failed += error is not None
         try:
-            self._append(job.row.cells, record)
+            self._append(pending.row.cells, record)
         except OSError:
             self._spare.unlink(missing_ok=True)
-            self._append(job.row.cells, record)
+            self._append(pending.row.cells, record)
             raise
         finally:
-            self._plan.add(job.position, record)
-        if self._plan.is_whole and not self._is_journal_in_place():
+            self._plan.add(pending.position, record)
+        if self._plan.is_intact and not self._is_journal_in_place():
             self._start_journal()
         if error is not None and self.failed <= _FAILURES_SHOWN:
-            logger.warning("Row %s failed: %s", job.row.key, one_line(shorten(error, _LONGEST_FAILURE)))
+            logger.warning("Row %s failed: %s", pending.row.key, one_line(shorten(error, _LONGEST_FAILURE)))
 
     def add_cost(self, usd: float | None) -> None:
         self._unpriced += usd is None
         self._usd += usd or 0.0
 
-    def set_aside(self, key: str | int, answer: Answer, asked: str) -> None:
+    def set_aside(self, key: str | int, answer: Answer, request_hash: str) -> None:
         """Keep an answer that has come for a row which is no longer in the input."""
         if self._aside is None:
             self._aside = Journal(new_backup(self._output.path, ".jsonl"))
             logger.warning(
                 "The input has changed since it was sent. Answers to its old rows go to %s.", self._aside.path
             )
-        append(self._aside.path, self._aside.line({}, answer.record(key, asked)))
+        append(self._aside.path, self._aside.line({}, answer.record(key, request_hash)))
 
     def spent(self) -> str:
         if self._unpriced:
@@ -134,7 +134,7 @@ class RowWriter:
             self._file.truncate(os.fstat(self._file.fileno()).st_size - len(line) + len(rest))
             raise
         if self._journal is self._output:
-            self._seal.extend(line)
+            self._checksum.extend(line)
 
     def _back_up_stale_answers(self) -> None:
         path, stale = self._output.path, self._plan.stale
@@ -159,7 +159,7 @@ class RowWriter:
             unused.path.unlink(missing_ok=True)
 
     def _rewrite(self) -> None:
-        if self._seal.is_broken():
+        if self._checksum.was_edited():
             path = self._output.path
             logger.warning(
                 f"{path} is not as this job left it. It is written anew from the input and the answers, "
@@ -175,7 +175,7 @@ class RowWriter:
                     "that has it open, or mend the cause below, and run this again."
                 )
             raise
-        self._seal.renew()
+        self._checksum.recompute()
         self._delete_journal()
 
     def _delete_journal(self) -> None:
@@ -207,12 +207,12 @@ async def writing(
                 await stack.enter_async_context(showing_progress(plan.to_do, writer.state))
             yield writer
     except sqlite3.DatabaseError:
-        plan.is_whole = False
+        plan.is_intact = False
         raise
     finally:
         writer.close()
         logger.info("%d rows answered, %d failed, %s.", writer.answered, writer.failed, writer.spent())
-        if plan.is_whole:  # If not, the journal has answers that a rewrite from the plan would lose.
+        if plan.is_intact:  # If not, the journal has answers that a rewrite from the plan would lose.
             await plan.in_thread(writer.finish)
 
 

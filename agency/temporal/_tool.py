@@ -30,7 +30,7 @@ _IN_THE_WORKFLOW = (
     "instructions",
     "keep_result",
 )
-_OF_THE_CLASS = ("_asks_a_person", "_is_talkative")  # The agent's loop and its memory read these too.
+_OF_THE_CLASS = ("_asks_a_person", "_has_long_results")  # The agent's loop and its memory read these too.
 
 
 def durable_tool(

@@ -105,9 +105,9 @@ class Script:
         if isinstance(step, Reply):
             deltas = [Delta(reasoning=step.message.reasoning or ""), Delta(step.message.text)]
             return ScriptedAnswer([delta for delta in deltas if delta != Delta()], step, None)
-        return self._response(step if isinstance(step, list | tuple) else [step])
+        return self._answer_from(step if isinstance(step, list | tuple) else [step])
 
-    def _response(self, items: Sequence[Any]) -> ScriptedAnswer:
+    def _answer_from(self, items: Sequence[Any]) -> ScriptedAnswer:
         deltas: list[Delta] = []
         calls: list[ToolCall] = []
         failure: BaseException | Fault | None = None

@@ -68,7 +68,7 @@ class Tool(RunnableTool):
     keep_result: bool = False
     _original: Original | None = field(default=None, repr=False, compare=False)
     _asks_a_person = False
-    _is_talkative = False  # Whether its results often pass `max_chars`.
+    _has_long_results = False  # Whether its results often pass `max_chars`.
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from agency.tools import Bash, Fetch, Files, Python, Sandbox
-from agency.tools._places import Places
+from agency.tools._concurrency import ConcurrencyLimit
 from agency.tools.code.process import WORKERS
 from agency.tools.files import tool as files_tool
 from agency.tools.web import fetch
@@ -16,8 +16,8 @@ from support.site import site
 
 
 @pytest.fixture
-def one_place(monkeypatch):
-    monkeypatch.setattr(Places, "count", 1)
+def one_slot(monkeypatch):
+    monkeypatch.setattr(ConcurrencyLimit, "count", 1)
     for places in (WORKERS, fetch._CONNECTIONS, files_tool._THREADS):
         monkeypatch.setattr(places, "_by_depth", {})
 
@@ -58,13 +58,11 @@ def test_a_crowd_of_turns_does_not_run_out_of_descriptors(kind):
 @pytest.mark.parametrize(("files", "count"), [(8, 1), (256, 16), (10**6, 64), (resource.RLIM_INFINITY, 64)])
 def test_the_number_of_places_follows_the_limit_on_open_files(files, count, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (files, files))
-    assert Places(64).count == count
+    assert ConcurrencyLimit(64).count == count
 
 
 @pytest.mark.parametrize("kind", ["sandbox", "bash", "fetch", "files"])
-async def test_a_wait_takes_none_of_the_timeout_and_a_cancelled_wait_takes_no_place(
-    kind, one_place, tmp_path
-):
+async def test_a_wait_takes_none_of_the_timeout_and_a_cancelled_wait_takes_no_place(kind, one_slot, tmp_path):
     (tmp_path / "a").write_text("42")
     with site({"/": (200, {}, b"42")}) as (port, _):
         tool, places, arguments = {
@@ -75,7 +73,7 @@ async def test_a_wait_takes_none_of_the_timeout_and_a_cancelled_wait_takes_no_pl
         }[kind]
         # The tasks are made first, so that they are not calls from within the place.
         cancelled, patient = (asyncio.create_task(use(tool, **arguments)) for _ in range(2))
-        async with places.take():
+        async with places.slot():
             await until(lambda: len(places._by_depth[0]._waiters) == 2 or patient.done())
             skip_ahead(LONG)
             cancelled.cancel()
@@ -85,7 +83,7 @@ async def test_a_wait_takes_none_of_the_timeout_and_a_cancelled_wait_takes_no_pl
         assert (await use(tool, **arguments)).text == "42"
 
 
-async def test_code_that_holds_every_place_can_call_tools_that_run_code(one_place):
+async def test_code_that_holds_every_place_can_call_tools_that_run_code(one_slot):
     inner = Sandbox(functions=[Bash(isolated=False)])
     async with Python(isolated=False, functions=[inner]) as python:
         outer = Sandbox(functions=[python])
@@ -94,7 +92,7 @@ async def test_code_that_holds_every_place_can_call_tools_that_run_code(one_plac
     assert all("42" in result for result in results)
 
 
-async def test_the_calls_of_a_function_wait_for_each_other_too(one_place):
+async def test_the_calls_of_a_function_wait_for_each_other_too(one_slot):
     running, most = [], []
 
     async def step():

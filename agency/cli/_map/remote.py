@@ -56,9 +56,9 @@ class RemoteJob:
                     await self._send(plan, writer)
                     if (error := await self._collect(plan, writer)) is not None:
                         raise error
-                for job in plan.jobs():
+                for pending in plan.pending_rows():
                     writer.add_cost(None)
-                    writer.add(job, Answer(error="It was cancelled, or no worker could finish it."))
+                    writer.add(pending, Answer(error="It was cancelled, or no worker could finish it."))
         finally:
             if self._sent.ids():
                 note("The workers go on. Run this again to collect their answers, or add --cancel.")
@@ -85,14 +85,18 @@ class RemoteJob:
         """Yield the rows of each workflow. A row that cannot be sent is written as failed."""
         rows: list[Fields] = []
         total = 0
-        for job in plan.jobs():
+        for pending in plan.pending_rows():
             try:
-                row = {"key": job.row.key, "hash": job.hash, "message": user_message(job).to_dict()}
+                row = {
+                    "key": pending.row.key,
+                    "hash": pending.hash,
+                    "message": user_message(pending).to_dict(),
+                }
                 size = len(encode(shared, [row]).payload.data)
                 if size > LARGEST_INLINE and not self._has_store:
                     raise too_large("This row", size)
             except (AgencyError, OSError, ValueError) as error:
-                writer.add(job, Answer(error=error_text(error), usd=0.0))
+                writer.add(pending, Answer(error=error_text(error), usd=0.0))
                 continue
             if rows and (len(rows) == _ROWS_IN_A_WORKFLOW or total + size > _BYTES_IN_A_WORKFLOW):
                 yield rows
@@ -123,9 +127,9 @@ class RemoteJob:
         answer = Answer(
             value=fields.get("value"), error=fields.get("error"), usd=fields["usd"], model=fields.get("model")
         )
-        if job := plan.unanswered_row(key, asked, is_old=is_old):
+        if pending := plan.unanswered_row(key, asked, is_old=is_old):
             writer.add_cost(answer.usd)
-            writer.add(job, answer)
+            writer.add(pending, answer)
         elif "value" in fields and not plan.asks(asked, is_old=is_old):
             writer.set_aside(key, answer, asked)
 

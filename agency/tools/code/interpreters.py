@@ -19,7 +19,7 @@ from agency._runtime.forks import after_fork
 from agency._runtime.semaphore import FairSemaphore
 from agency._runtime.threads import start_thread
 from agency.errors import ToolError
-from agency.tools._places import Places
+from agency.tools._concurrency import ConcurrencyLimit
 from agency.tools.code import bubblewrap
 from agency.tools.code.functions import Functions
 from agency.tools.code.output import failure
@@ -45,7 +45,7 @@ class Interpreters:
         self, settings: Settings, isolation: bubblewrap.Isolation | None, functions: Functions
     ) -> None:
         self._new = partial(_Interpreter, settings, isolation, functions)
-        self._running = Places(MAX_LIVE)
+        self._running = ConcurrencyLimit(MAX_LIVE)
         self._reset()
         after_fork(self, Interpreters._reset)
 
@@ -56,7 +56,7 @@ class Interpreters:
         self._dropped: OrderedDict[str | None, bool] = OrderedDict()
 
     async def execute(self, code: str) -> str:
-        async with self._running.take(), self._interpreter_of(current_conversation()) as interpreter:
+        async with self._running.slot(), self._interpreter_of(current_conversation()) as interpreter:
             return await interpreter.execute(code)
 
     @asynccontextmanager
@@ -128,22 +128,22 @@ class _Interpreter:
         earlier, process = self._process, self._ready(survey)
         note = f"[Stopped after the last call: {self.why_stopped}.] {_GONE}\n" if self.why_stopped else ""
         self.why_stopped = None
-        ending = await process.communicate(
+        outcome = await process.communicate(
             _as_line([code, marker]), marker=marker, answer=lambda call: self._answer_call(call, next(calls))
         )
-        if ending.problem or not (ending.report or "").isdecimal():
+        if outcome.problem or not (outcome.report or "").isdecimal():
             process.stop()
-            problem = ending.problem or f"[The interpreter exited with status {process.status}.]"
-            raise ToolError(f"{note}{failure(ending.output, problem)} {_GONE}")
+            problem = outcome.problem or f"[The interpreter exited with status {process.status}.]"
+            raise ToolError(f"{note}{failure(outcome.output, problem)} {_GONE}")
         if survey is not None:  # A thread that ran on could reach files that appear before the next survey.
             process.suspend()
-        if length := int(ending.report or 0):
-            printed, traceback = ending.output[:-length], ending.output[-length:].rstrip("\n")
+        if length := int(outcome.report or 0):
+            printed, traceback = outcome.output[:-length], outcome.output[-length:].rstrip("\n")
             # The history of a fork, or of a loaded file, shows calls that another interpreter ran.
             if process is not earlier and not note and "\nNameError: " in traceback:
                 traceback += f"\n{_NEW}"
             raise ToolError(f"{note}{failure(printed, traceback)}")
-        return (note + ending.output).rstrip("\n") or "(no output)"
+        return (note + outcome.output).rstrip("\n") or "(no output)"
 
     def _ready(self, survey: Survey | None) -> Process:
         """Return the process of the last call if it can go on, and else a new one."""

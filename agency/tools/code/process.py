@@ -20,7 +20,7 @@ from agency._runtime.threads import in_thread
 from agency._runtime.workflows import refuse_io
 from agency._util.checks import check_count, check_number
 from agency.errors import ToolError
-from agency.tools._places import Places
+from agency.tools._concurrency import ConcurrencyLimit
 from agency.tools.code.output import Output
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _MAX_CALL_BYTES = 16 * 2**20
 _MAX_REPORT_BYTES = 8192
 
 # For the processes that last one call. Every `Sandbox` and `Bash` shares them, as all share the descriptors.
-WORKERS = Places(64)
+WORKERS = ConcurrencyLimit(64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Ending:
+class Outcome:
     output: str
     report: str | None
     problem: str | None  # A note on why the process was stopped.
@@ -136,7 +136,7 @@ class Process:
         *,
         marker: str,
         answer: Callable[[bytes], Awaitable[bytes]] | None = None,
-    ) -> Ending:
+    ) -> Outcome:
         """Send a message, and read until the process ends or, if it is interactive, until it reports.
 
         A report is a short text in the output, after a NUL and the marker and before another NUL.
@@ -158,7 +158,7 @@ class Process:
                 raise
             problem = str(error)
         output.add(exchange.held)
-        return Ending(output.text, exchange.report, problem)
+        return Outcome(output.text, exchange.report, problem)
 
     def _advance(self, exchange: _Exchange) -> None:
         deadline = time.monotonic() + exchange.seconds_left

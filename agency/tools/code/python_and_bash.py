@@ -64,7 +64,7 @@ class Bash(FunctionTool):
         env: Variables to set. Only the locale and a few like it are inherited.
     """
 
-    _is_talkative = True
+    _has_long_results = True
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Bash(FunctionTool):
         isolated: bool | None = None,
         allow_protected: bool = False,
     ) -> None:
-        _check_place(cwd, workspace, isolated)
+        _check_folder_arguments(cwd, workspace, isolated)
         if isolated is not False and (problem := bubblewrap.problem()):
             raise OSError(f"{problem} Bash(isolated=False) runs commands with all your user's rights.")
         self._root = workspace
@@ -87,7 +87,7 @@ class Bash(FunctionTool):
         settings = Settings(
             timeout=self._usual_timeout, max_output=max_output, max_memory=max_memory, cwd=cwd, env=env
         )
-        settings, self._isolation = _place(settings, workspace, isolated, allow_protected)
+        settings, self._isolation = _set_up_workspace(settings, workspace, isolated, allow_protected)
         self._shell = Shell(settings, self._isolation, set(env or ()))
         prompt = _OPEN_BASH_PROMPT if isolated is False else _ISOLATED_BASH_PROMPT
         description = _describe_files(prompt, workspace, isolated)
@@ -139,7 +139,7 @@ class Python(FunctionTool):
         functions: Iterable[Tool | Callable[..., Any]] = (),
         allow_protected: bool = False,
     ) -> None:
-        _check_place(cwd, workspace, isolated)
+        _check_folder_arguments(cwd, workspace, isolated)
         problem = None if isolated is False else bubblewrap.problem()
         if problem and isolated:
             raise OSError(f"{problem} Without isolated=True, Python falls back to a subset of the language.")
@@ -161,7 +161,7 @@ class Python(FunctionTool):
             settings = Settings(
                 timeout=timeout, max_output=max_output, max_memory=max_memory, cwd=cwd, env=env
             )
-            settings, isolation = _place(settings, workspace, isolated, allow_protected)
+            settings, isolation = _set_up_workspace(settings, workspace, isolated, allow_protected)
             self._runner = Interpreters(settings, isolation, self._functions)
             prompt = _OPEN_PYTHON_PROMPT if isolated is False else _ISOLATED_PYTHON_PROMPT
             prompt = _describe_files(prompt, workspace, isolated)
@@ -213,7 +213,7 @@ def _timeouts(timeout: float | None, max_timeout: float | None) -> tuple[float, 
     return timeout or min(60.0, most), most
 
 
-def _check_place(cwd: _Folder, workspace: _Folder, isolated: bool | None) -> None:
+def _check_folder_arguments(cwd: _Folder, workspace: _Folder, isolated: bool | None) -> None:
     if not (isolated is None or isinstance(isolated, bool)):
         raise TypeError(f"isolated must be None, True or False, not {isolated!r}.")
     if cwd is not None and workspace is not None:
@@ -225,7 +225,7 @@ def _check_place(cwd: _Folder, workspace: _Folder, isolated: bool | None) -> Non
         )
 
 
-def _place(
+def _set_up_workspace(
     settings: Settings, workspace: _Folder, isolated: bool | None, allow_protected: bool
 ) -> tuple[Settings, bubblewrap.Isolation | None]:
     """Make the workspace, and return the settings and the isolation of the processes that work in it."""

@@ -112,7 +112,7 @@ class Sandbox(FunctionTool):
             printed.add(text.encode(errors="replace"))
 
         try:
-            async with WORKERS.take():
+            async with WORKERS.slot():
                 async with self._session() as (session, mount):
                     value = await self._run(session, mount, code, on_print)
                 on_print("stdout", await in_thread(lambda: self._show(value)))

@@ -61,7 +61,7 @@ class Shell:
                 f"A command cannot have a NUL character, or more than {_MAX_COMMAND_BYTES} bytes."
             )
         run = partial(self._run, command, timeout)
-        async with WORKERS.take():
+        async with WORKERS.slot():
             return await (run(None) if self._isolation is None else self._isolation.watch(run))
 
     async def _run(self, command: str, timeout: float, survey: Survey | None) -> str:
@@ -76,19 +76,19 @@ class Shell:
                 project = await in_thread(lambda: find_project(workspace))
             words = [*self._isolation.command(survey, project.mounts), *self._preamble(project), *words]
         process = Process(words, replace(self._settings, timeout=timeout), interactive=False)
-        ending = await process.communicate(marker=marker)
+        outcome = await process.communicate(marker=marker)
         process.stop()
 
-        folder = ending.report or folder  # A shell that is killed, or replaced by `exec`, reports nothing.
+        folder = outcome.report or folder  # A shell that is killed, or replaced by `exec`, reports nothing.
         self._remember(conversation, None if folder == start else folder)
         lines = [
-            ending.output.rstrip("\n"),
+            outcome.output.rstrip("\n"),
             None if folder == start else f"[Working folder: {fix_surrogates(folder)}]",
         ]
-        if ending.problem or process.status:
-            if "not a git repository" in ending.output and self._is_below_a_repository():
+        if outcome.problem or process.status:
+            if "not a git repository" in outcome.output and self._is_below_a_repository():
                 lines.append("[Git does not work here: the repository begins above the workspace.]")
-            lines += [project.problem, ending.problem or f"[Exit status {process.status}.]"]
+            lines += [project.problem, outcome.problem or f"[Exit status {process.status}.]"]
             raise ToolError("\n".join(filter(None, lines)))
         return "\n".join(filter(None, lines)) or "(no output)"
 

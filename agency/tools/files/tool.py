@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agency.errors import ToolError
-from agency.tools._places import Places
+from agency.tools._concurrency import ConcurrencyLimit
 from agency.tools.files import edits, images, no_links, pages, text_files
 from agency.tools.files.pdf import UnreadablePdf, is_pdf
 from agency.tools.files.pdf_cache import PdfCache
@@ -20,7 +20,7 @@ from agency.tools.files.walk import Walk
 from agency.tools.tool import FunctionTool
 
 _PDFS = PdfCache()
-_THREADS = Places(8)  # Threads that read PDFs share one core. Hundreds would all time out together.
+_THREADS = ConcurrencyLimit(8)  # Threads that read PDFs share one core. Hundreds would all time out together.
 
 
 class Files(FunctionTool):
@@ -44,10 +44,14 @@ class Files(FunctionTool):
         self._read_only = read_only
         self._allow_protected = allow_protected
         self._locks: dict[int, threading.Lock] = {}  # By process: a fork may copy a lock while it is held.
-        super().__init__(self._look if read_only else self._files, name="files", sequential=not read_only)
+        super().__init__(
+            self._read_only_actions if read_only else self._all_actions,
+            name="files",
+            sequential=not read_only,
+        )
 
     async def invoke(self, arguments: str) -> Any:
-        async with _THREADS.take():  # Around `invoke`, where the timeout starts.
+        async with _THREADS.slot():  # Around `invoke`, where the timeout starts.
             return await super().invoke(arguments)
 
     def read(self, path: str, start_line: int = 1, end_line: int | None = None) -> str:
@@ -56,11 +60,11 @@ class Files(FunctionTool):
 
     def write(self, path: str, content: str) -> str:
         """Replace a file's text, making the file and its folders if need be."""
-        return self._put(path, content, Seen(), appending=False)
+        return self._write(path, content, Seen(), appending=False)
 
     def append(self, path: str, content: str) -> str:
         """Add text to the end of a file, making it if need be."""
-        return self._put(path, content, Seen(), appending=True)
+        return self._write(path, content, Seen(), appending=True)
 
     def edit(self, path: str, old: str, new: str, *, all: bool = False) -> str:
         """Replace the one place where a file has the text `old`, or with `all` every such place."""
@@ -87,7 +91,7 @@ class Files(FunctionTool):
         with self._walking(path, glob) as (walk, top):
             return search_files(walk, top, pattern)
 
-    def _look(
+    def _read_only_actions(
         self,
         action: Literal["read", "list", "search"],
         path: str = ".",
@@ -124,7 +128,7 @@ class Files(FunctionTool):
             return images.shown(path, data)
         return pages.page(_text(path, data), start_line, end_line, column)
 
-    def _files(
+    def _all_actions(
         self,
         action: Literal["read", "list", "search", "edit", "write", "append"],
         path: str = ".",
@@ -155,10 +159,10 @@ class Files(FunctionTool):
             old, new = _given(old, action, "old text"), _given(new, action, "new text")
             return self._edit(path, old, new, current_seen(), every=all)
         if action == "write" or action == "append":
-            return self._put(
+            return self._write(
                 path, _given(content, action, "content"), current_seen(), appending=action == "append"
             )
-        return self._look(action, path, pattern, glob, start_line, end_line, column)
+        return self._read_only_actions(action, path, pattern, glob, start_line, end_line, column)
 
     def _read(self, path: str, guard: Guard) -> str:
         with self._using(path, "read", guard) as file:
@@ -186,7 +190,7 @@ class Files(FunctionTool):
             seen.learn(file, after)
         return done
 
-    def _put(self, path: str, content: str, seen: Seen, *, appending: bool) -> str:
+    def _write(self, path: str, content: str, seen: Seen, *, appending: bool) -> str:
         with self._using(path, "write") as file:
             old, is_unread = b"", False
             with suppress(FileNotFoundError, PermissionError):

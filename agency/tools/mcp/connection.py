@@ -40,12 +40,12 @@ class Connection:
     """A call is sent a second time only after the server has refused it for its unknown session.
 
     Attributes:
-        place: What a call holds while it runs. Each call to a URL takes a socket, so their number is limited.
+        slot: What a call holds while it runs. Each call to a URL takes a socket, so their number is limited.
         instructions: What the server said about its tools when they were listed.
     """
 
     def __init__(self, server: Server) -> None:
-        self.place = FairSemaphore(_MOST_HTTP_CALLS) if server.is_url else nullcontext()
+        self.slot = FairSemaphore(_MOST_HTTP_CALLS) if server.is_url else nullcontext()
         self.instructions = ""
         self._server = server
         self._uses_sse = server.sse_first
@@ -76,7 +76,7 @@ class Connection:
         except UnicodeEncodeError:  # In the SDK, this error would end the session and all its calls.
             raise ToolError("Invalid arguments: a text has half of a surrogate pair.") from None
         try:
-            with _speaking_to(server) as responses:
+            with _server_context(server) as responses:
                 result = await self._run(lambda client: client.call_tool(name, arguments, server.timeout))
         except Failure as failure:
             if failure.is_unauthorized:
@@ -98,7 +98,7 @@ class Connection:
             self.instructions = client.instructions or ""
             return await _list_tools(client)
 
-        with _speaking_to(self._server):
+        with _server_context(self._server):
             return await self._run(request)
 
     async def _run(self, request: Callable[[Client], Awaitable[T]]) -> T:
@@ -179,7 +179,7 @@ class _Session:
         return self.task
 
     async def _stay_open(self) -> None:
-        with _speaking_to(self._server) as responses:
+        with _server_context(self._server) as responses:
             try:
                 with self._opening:
                     async with Client(
@@ -210,7 +210,7 @@ class _Session:
 
 
 @contextmanager
-def _speaking_to(server: Server) -> Iterator[Sequence[httpx2.Response]]:
+def _server_context(server: Server) -> Iterator[Sequence[httpx2.Response]]:
     """Give the HTTP responses of a block, and hide the server's secrets in what the SDK logs there."""
     responses = http_responses.set(deque(maxlen=4))  # Enough to hold a token that `auth` has since replaced.
     secrets = current_secrets.set(server.secrets)

@@ -162,10 +162,10 @@ async def open_servers(
 class _McpTool(Tool):
     _adapted: AdaptedSchema = field(repr=False, compare=False)
     always_load: bool = field(repr=False, compare=False)
-    _place: AbstractAsyncContextManager[object] = field(repr=False, compare=False)
+    _slot: AbstractAsyncContextManager[object] = field(repr=False, compare=False)
 
     async def invoke(self, arguments: str) -> Any:
-        async with self._place:  # Around `invoke`, where the timeout starts.
+        async with self._slot:  # Around `invoke`, where the timeout starts.
             return await super().invoke(arguments)
 
     @cached_property
@@ -218,7 +218,7 @@ def _as_tools(server: "Server", connection: "Connection", listed: list[Any]) -> 
                 sequential=not entry.annotations.read_only_hint,
                 always_load=server.always_load or entry.meta["alwaysLoad"],
                 _adapted=schema,
-                _place=connection.place,
+                _slot=connection.slot,
             )
         )
     return tools

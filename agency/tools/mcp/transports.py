@@ -33,7 +33,7 @@ http_responses: ContextVar[deque[httpx2.Response]] = ContextVar("http_responses"
 async def over_http(server: Server, timeout: httpx2.Timeout) -> AsyncIterator[Any]:
     """Give the streams to a URL. The SDK follows no redirect to another origin, so no header goes there."""
     hooks = {"response": [_keep_response]}
-    unlimited = httpx2.Limits(max_keepalive_connections=20)  # `Connection.place` limits the calls.
+    unlimited = httpx2.Limits(max_keepalive_connections=20)  # `Connection.slot` limits the calls.
     async with (
         httpx2.AsyncClient(
             headers=server.headers, auth=server.auth, timeout=timeout, limits=unlimited, event_hooks=hooks

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from agency._runtime.threads import in_thread
 from agency._util.checks import check_count, check_number
 from agency.errors import ToolError
-from agency.tools._places import Places
+from agency.tools._concurrency import ConcurrencyLimit
 from agency.tools.files.pdf import UnreadablePdf, is_pdf, pdf_text
 from agency.tools.tool import FunctionTool
 from agency.tools.web.addresses import AddressRule, resolve
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import httpx
 
 _MAX_REDIRECTS = 5
-_CONNECTIONS = Places(256)  # Shared by every `Fetch`.
+_CONNECTIONS = ConcurrencyLimit(256)  # Shared by every `Fetch`.
 
 
 class Fetch(FunctionTool):
@@ -51,7 +51,7 @@ class Fetch(FunctionTool):
         super().__init__(self._fetch, name="fetch", timeout=timeout)
 
     async def invoke(self, arguments: str) -> Any:
-        async with _CONNECTIONS.take():  # Around `invoke`, where the timeout starts.
+        async with _CONNECTIONS.slot():  # Around `invoke`, where the timeout starts.
             return await super().invoke(arguments)
 
     async def _fetch(self, url: str) -> str:

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 
-class Seal:
+class OutputChecksum:
     """The checksum of an output as a job last left it."""
 
     def __init__(self, out: Path) -> None:
         self._out, self._path = out, out.with_name(f".{out.name}.checksum")
-        self._checksum = 0
+        self._crc = 0
 
-    def is_broken(self) -> bool:
+    def was_edited(self) -> bool:
         """Whether the output may hold something that no job wrote."""
         if not self._out.exists() or not self._out.stat().st_size:
             return False
@@ -22,17 +22,17 @@ class Seal:
         except OSError:
             return True
 
-    def renew(self) -> None:
+    def recompute(self) -> None:
         """Call this when the whole output has been written."""
-        self._checksum = _checksum_of(self._out)
+        self._crc = _checksum_of(self._out)
         self.extend(b"")
 
     def extend(self, added: bytes) -> None:
         """Call this when bytes have been added to the output."""
-        self._checksum = zlib.crc32(added, self._checksum)
+        self._crc = zlib.crc32(added, self._crc)
         # It is written in place, which is quick and needs no room. A failure only costs a needless backup.
         with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(b"%08x" % self._checksum)
+            file.write(b"%08x" % self._crc)
 
 
 def _checksum_of(path: Path) -> int:

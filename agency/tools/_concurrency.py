@@ -10,17 +10,17 @@ from agency._runtime.semaphore import FairSemaphore
 from agency._runtime.workflows import in_workflow
 
 # A worker process takes four or five descriptors, and a provider's connections may take half of them all.
-_OPEN_FILES_FOR_EACH_PLACE = 16
+_OPEN_FILES_PER_SLOT = 16
 
-# How many places, of any tool, the calls around the running code hold.
+# How many slots, of any tool, the calls around the running code hold.
 _depth: ContextVar[int] = ContextVar("depth", default=0)
 
 
-class Places:
+class ConcurrencyLimit:
     """Lets up to `most` calls run at once, or fewer if the process may open few files. The others wait.
 
-    Code keeps its place while it calls a function, and that function may run code too. So each depth of such
-    calls has places of its own: a call then waits only for deeper calls, which rules out a deadlock.
+    Code keeps its slot while it calls a function, and that function may run code too. So each depth of such
+    calls has slots of its own: a call then waits only for deeper calls, which rules out a deadlock.
     """
 
     def __init__(self, most: int) -> None:
@@ -36,16 +36,16 @@ class Places:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if files == resource.RLIM_INFINITY:
             return self._most
-        return max(1, min(self._most, files // _OPEN_FILES_FOR_EACH_PLACE))
+        return max(1, min(self._most, files // _OPEN_FILES_PER_SLOT))
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def slot(self) -> AsyncIterator[None]:
         if in_workflow():  # A workflow cannot wait for other threads. The tool itself refuses to run there.
             yield
             return
         depth = _depth.get()
-        places = self._by_depth.get(depth) or self._by_depth.setdefault(depth, FairSemaphore(self.count))
-        async with places:
+        slots = self._by_depth.get(depth) or self._by_depth.setdefault(depth, FairSemaphore(self.count))
+        async with slots:
             token = _depth.set(depth + 1)
             try:
                 yield
