@@ -158,7 +158,8 @@ class _Pool(Generic[T]):
     def __init__(self, answer: Callable[[int, T], Any], concurrency: int) -> None:
         self._answer = answer
         self._slots = asyncio.Semaphore(concurrency)
-        self._tasks: dict[asyncio.Task[Any], None] = {}  # Ordered, so that a workflow's replay is the same.
+        # A dict serves as an ordered set, so that a replayed workflow cancels the tasks in the same order.
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         self._ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()
         self._error: BaseException | None = None
 

@@ -25,7 +25,7 @@ class Answer:
 
 
 def error_text(error: Exception) -> str:
-    if isinstance(error, Paused):  # Its own text advises `respond`, but a row's fork is gone.
+    if isinstance(error, Paused):  # The error's own text says to resume the agent, but a row's fork is gone.
         return "A tool call needs a person's approval, which a row cannot wait for. Use tools that need none."
     if isinstance(error, OutputError) and error.text and error.text not in str(error):
         return f"{error} It was: {error.text}"
@@ -33,5 +33,5 @@ def error_text(error: Exception) -> str:
 
 
 def empty_answer_error(value: object, schema: object) -> str | None:
-    """An empty text is a failure, so that its row does not count as done. A schema may allow one."""
+    """Return an error for an empty answer, so that its row is asked again. A schema may allow empty texts."""
     return "The model gave no answer." if schema is None and not str(value).strip() else None

@@ -23,7 +23,7 @@ _GATHER_SECONDS = 2.0
 
 
 class JobBatches:
-    """The store of `Batched`, with a note of the settings that its requests were made with."""
+    """A job's `Batched` store, and a file of the settings with which the stored requests were made."""
 
     def __init__(self, out: Path) -> None:
         self.store = out.with_name(f".{out.name}.batches.db")
@@ -50,7 +50,7 @@ class JobBatches:
     async def pending_rows(
         self, batched: Batched, agent: Agent, plan: Plan, output: object
     ) -> AsyncIterator[PendingRow]:
-        """Yield the rows to do. A row that release 0.2 sent keeps its old prompt, so it is paid once."""
+        """Yield the rows to do. A row in a batch of release 0.2 keeps that prompt, to find its result."""
         is_old = self._earlier()["version"] == 1
         for pending in plan.pending_rows():
             old = plan.with_old_prompt(pending) if is_old else None

@@ -39,11 +39,12 @@ class TableRow:
     """A row of a table.
 
     Attributes:
-        place: Where a message says that it is, such as "in.csv, line 7".
+        place: The row's location for messages, such as "in.csv, line 7".
         number: Its place among the rows, from 1.
         values: Its values for the prompt, by column.
         cells: Its values for the output, by column.
-        old_values: The values as release 0.2 read them, if it could. Its stored answers are for these values.
+        old_values: The values as release 0.2 read them, or None for a format that 0.2 could not read. They
+            give the hashes of the answers that 0.2 stored.
         is_shown_as_text: Whether `{{ row }}` has every value as a text, as it has those of a CSV.
         is_after_gap: Whether a blank row is above it, in a CSV or a sheet.
     """
@@ -86,7 +87,7 @@ class NumericId(str):
 class ArrowText(str):
     """The text of a value that Python has no type for, such as a time with nanoseconds."""
 
-    stored: int  # What Arrow stores for it.
+    stored: int  # The integer that Arrow stores for the value.
 
     def with_stored(self, stored: int) -> Self:
         self.stored = stored
@@ -101,7 +102,7 @@ EMPTY = Empty()
 
 
 def with_nanoseconds(value: datetime | time | timedelta | None, stored: int | None) -> object:
-    """Return a value that was rounded down to microseconds, with the digits that it lost."""
+    """Give a time that was rounded down to microseconds its last digits, from `stored` nanoseconds."""
     if value is None or stored is None or stored % 1000 == 0:
         return value
     if isinstance(value, timedelta):
@@ -138,7 +139,7 @@ def as_cell(value: Any, float_bits: int = 64) -> Any:
 
 
 def prompt_values(cells: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what a template gets for cells that have types. A whole number stays whole in a sum."""
+    """Return a template's values for typed cells. A null becomes `EMPTY`, and a whole float an int."""
     values = dict(cells)
     for name, cell in cells.items():
         if cell is None or (isinstance(cell, FormattedNumber) and not cell.text):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class OutputChecksum:
-    """The checksum of an output as a job last left it."""
+    """The CRC-32 of an output as a job last left it."""
 
     def __init__(self, out: Path) -> None:
         self._out, self._path = out, out.with_name(f".{out.name}.checksum")
@@ -30,7 +30,7 @@ class OutputChecksum:
     def extend(self, added: bytes) -> None:
         """Call this when bytes have been added to the output."""
         self._crc = zlib.crc32(added, self._crc)
-        # It is written in place, which is quick and needs no room. A failure only costs a needless backup.
+        # Writing in place is quick and needs no disk space. A failure only costs a needless backup.
         with suppress(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(b"%08x" % self._crc)
 

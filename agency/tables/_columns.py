@@ -1,7 +1,7 @@
-"""The output's columns: the input's own, and then ours, under names that the input does not use.
+"""The output's columns: the input's own, and then "ours", which the job adds, such as `value` and `error`.
 
-Where the input has a name of ours, with or without prefixes, ours has one prefix more than any of the
-input's. So in any output, ours is the one with the most prefixes, even if its columns have been moved.
+If the input has `error`, our column is `agency_error`. If the input has that too, ours gains another prefix.
+So a later run finds our column as the one with the most prefixes, even if a person has moved the columns.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -46,7 +46,7 @@ class Columns:
 
 
 def free_names(ours: Iterable[str], taken: Iterable[str]) -> dict[str, str]:
-    """Return a name for each of ours. Letter case tells no names apart, as in a spreadsheet or in SQL."""
+    """Return an unused name for each of our columns. As in SQL, names are compared without letter case."""
     counts: dict[str, int] = {}
     for name in taken:
         plain, count = _without_prefixes(name.strip().casefold())
@@ -55,7 +55,7 @@ def free_names(ours: Iterable[str], taken: Iterable[str]) -> dict[str, str]:
 
 
 def find_names(ours: Collection[str], row: Mapping[str, Any]) -> dict[str, str]:
-    """Return the name that each of ours has in a row of an output, for those that it has."""
+    """Return the name under which an output's row has each of our columns. Missing ones are left out."""
     found: dict[str, str] = {}
     for name in row:
         plain, _ = _without_prefixes(name)

@@ -14,7 +14,7 @@ logger = logging.getLogger("agency.tables")
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
 _FURTHER_FIELDS = ("additionalProperties", "patternProperties", "unevaluatedProperties")
-_DEEPEST = 8  # A schema may refer to itself.
+_DEEPEST = 8  # The depth at which to stop following a schema, which may refer to itself.
 
 _Schema = Mapping[str, Any]
 
@@ -141,7 +141,7 @@ def _resolved(part: object, root: _Schema) -> _Schema:
 
 
 def _types_of(part: object, root: _Schema, depth: int = 0) -> set[Any]:
-    """Return the types that a part of a schema allows. None stands for any that no column has."""
+    """Return the types that a part of a schema allows. None stands for a type that no column can have."""
     part = _resolved(part, root) if depth < _DEEPEST else {}
     if values := [part["const"]] if "const" in part else part.get("enum"):
         return {type(value) if type(value) in _TYPES.values() else None for value in values}

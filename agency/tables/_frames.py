@@ -64,7 +64,7 @@ def _name(label: object) -> str:
 
 
 def _index_names(frame: Any) -> Iterator[Any]:
-    """Yield the names of a pandas index. One that a column has too, with other values, is marked."""
+    """Yield the names of a pandas index, adding "(index)" if a different column has the same name."""
     for level, name in enumerate(frame.index.names):
         is_taken = name is not None and name in frame.columns
         is_other = (

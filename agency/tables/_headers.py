@@ -1,4 +1,8 @@
-"""What a CSV and a sheet share: finding the header, naming the columns, and noting rows that are no data."""
+"""What a CSV and a sheet share: finding the header, naming the columns, and warning of rows that are no data.
+
+A "reading" is a file's first rows, each as a candidate `Header`. A sheet has one reading. A CSV has one for
+each possible delimiter, so choosing the header also chooses the delimiter.
+"""
 
 import logging
 import re
@@ -18,7 +22,7 @@ _LONGEST_TITLE = 10  # In rows.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt|totale?|totaal|итого|合计|合計")
 _NUMBER = re.compile(r"\W*\d[\d\W]*")
 _YEAR = re.compile(r"\b(19|20)\d\d\b")
-_GIVEN_NAME = re.compile(r"column \d+|.* \(column \d+\)")
+_GENERATED_NAME = re.compile(r"column \d+|.* \(column \d+\)")  # From `column_names`, so in no header.
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class NeededColumns:
     is_whole_row: bool = False
 
     def among(self, columns: Collection[str]) -> set[str]:
+        """Return those of the columns that the names stand for."""
         found = (name if name in self.optional else find_column(name, columns) for name in self.names)
         return {name for name in found if name is not None and name in columns}
 
@@ -82,8 +87,8 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
 
 
 def header_with(needed: NeededColumns, readings: Sequence[Sequence[Header]]) -> Header | None:
-    """Return the first row that has the needed names. A CSV has a reading for each possible delimiter."""
-    written = {name for name in needed.names if not _GIVEN_NAME.fullmatch(name)}
+    """Return the first row that has the needed names: spelled exactly, or else in any letter case."""
+    written = {name for name in needed.names if not _GENERATED_NAME.fullmatch(name)}
     return (
         _header_with(needed.names, readings, str)
         or _header_with(written, readings, str)
@@ -174,7 +179,7 @@ def _has_number(row: TableRow) -> bool:
 
 
 def _header_of(row: Header, rows: Sequence[Header]) -> Header:
-    """Return the row, unless it is data that is longer than its header, as when a column has no name."""
+    """Return the row, or the header above it if the row is data. Data is wider if a column has no name."""
     for above, below in reversed(list(pairwise(rows[: rows.index(row) + 1]))):
         if below.is_after_gap or not below.has_amount:
             break
@@ -186,6 +191,7 @@ def _header_of(row: Header, rows: Sequence[Header]) -> Header:
 def _header_with(
     names: Collection[str], readings: Sequence[Sequence[Header]], spelled: Callable[[str], str]
 ) -> Header | None:
+    """Return the first row with all the names. A row of one cell may be a title, so a wider row wins."""
     needed = set(map(spelled, names))
     wide, single = [], []
     for rows in readings:

@@ -46,7 +46,7 @@ class Row:
         file_hash: The hash of that file's content.
         error: Why it cannot be asked, if it cannot.
         old_key: The key that release 0.2 gave it.
-        old_prompt: The prompt that release 0.2 made of it, if that could make one.
+        old_prompt: The prompt that release 0.2 made of it, or None if 0.2 could not read it.
         cells: The input's own values, by column. A column that it lacks is empty. A document has its `name`.
     """
 
@@ -65,7 +65,7 @@ class Rows:
 
     def __init__(self, rows: Iterator[Row], columns: dict[str, Column]) -> None:
         self._rows = rows
-        self._columns = columns  # A reader puts here the columns that it knows of.
+        self._columns = columns  # The file's reader fills this dict as it reads.
         self._seen: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[Row]:

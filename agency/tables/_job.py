@@ -79,7 +79,7 @@ class TableJob:
 
     @asynccontextmanager
     async def planned(self, *, may_be_empty: bool = False) -> AsyncIterator[tuple[Plan, Output]]:
-        """Read all of the input and of the output, and change neither. Then `columns` is set."""
+        """Read all of the input and of the output, and change neither. This also sets `self.columns`."""
         try:
             with closing(Plan()) as plan:
                 output = await plan.in_thread(lambda: self._read(plan))
@@ -87,7 +87,7 @@ class TableJob:
                     name = self.table if isinstance(self.table, str | os.PathLike) else "The table"
                     raise ValueError(f"{name} has no rows.")
                 yield plan, output
-        except sqlite3.DatabaseError as error:  # Only `Plan` lets one through.
+        except sqlite3.DatabaseError as error:  # Only `Plan` raises this. Other stores raise `AgencyError`.
             raise OSError(
                 f"Cannot use the job's temporary database: {error}. Make room, or set TMPDIR to a folder "
                 "that has some, and run this again. The answers so far are kept."

@@ -75,7 +75,7 @@ class Output(ABC):
         if cells["error"] and is_blank:  # A value beside an error was filled in by a person.
             return record | {"error": cells["error"]}
         if any(field.column not in cells for field in fields.all):
-            return record  # It answers another schema, or else a person has deleted a column.
+            return record  # The file is for another schema, or else a person has deleted a column.
         if is_blank and not fields.may_be_blank():
             return record | {"error": "The answer was deleted."}
         return record | {"value": fields.answer(values)}
@@ -99,7 +99,7 @@ def new_backup(out: Path, suffix: str) -> Path:
 
 
 def back_up(file: Path, out: Path) -> Path:
-    """Return a copy of the output, or of its journal. An equal backup serves again."""
+    """Back up the output or its journal, unless an equal backup exists. Return the backup."""
     backups = filter(Path.is_file, own_files(out)[1:])
     equal = (backup for backup in backups if filecmp.cmp(file, backup, shallow=False))
     return next(equal, None) or shutil.copyfile(file, new_backup(out, file.suffix))

@@ -20,8 +20,10 @@ from agency.tables._output import Output
 
 T = TypeVar("T")
 
-# The columns `old_*` are what release 0.2 made of a row. `old_prompt` is null where it is the same as today.
-# `failure` is the record of an earlier run's error, in a row that this run does not ask again.
+# `rows` is the input. Its columns `old_*` are what release 0.2 made of a row, and `old_prompt` is null where
+# that prompt is the same as today's. `failure` is an earlier run's error, in a row that is not asked again.
+# `earlier` has the stored answers that no row has taken yet, and `failures` the stored errors.
+# `stale` has the output's answers that no row took.
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (
@@ -38,9 +40,12 @@ _PAGE = 200
 
 @dataclass(frozen=True)
 class PendingRow:
-    """A row to do, with its place in the input and the hash of all that it asks.
+    """A row to do.
 
-    It `is_old` if its prompt is one that only release 0.2 would make of the row.
+    Attributes:
+        position: Its place in the input, from 1.
+        hash: The hash of all that is asked: the agent's messages, the schema, the prompt and any file.
+        is_old: Whether the prompt is that of release 0.2, and differs from today's.
     """
 
     position: int
@@ -59,7 +64,7 @@ class Plan:
         stale: The number of earlier answers that no row asks for any more.
         models: How many of the answers each model gave. Answers of release 0.2 are counted under "".
         mean_size: The mean bytes of a row's request: what is shared, its prompt, and its file in base64.
-        is_intact: False once the database has failed, after which it may lack answers.
+        is_intact: False once the database has failed, after which the database may lack answers.
     """
 
     def __init__(self) -> None:
@@ -92,7 +97,7 @@ class Plan:
             yield PendingRow(row["position"], _row(row, row["prompt"]), row["hash"])
 
     def with_old_prompt(self, pending: PendingRow) -> PendingRow | None:
-        """Return the job with the prompt that release 0.2 made of its row, if that prompt was different."""
+        """Return the row with the prompt that release 0.2 made of it, or None if that prompt is today's."""
         row = self._database.execute("SELECT * FROM rows WHERE position = ?", (pending.position,)).fetchone()
         if row["old_prompt"] is None:
             return None
@@ -143,7 +148,7 @@ class Plan:
             raise
 
     def records(self) -> Iterator[Record]:
-        """Yield each row's record, in the input's order. That of a row that was not asked is empty."""
+        """Yield each row's record, in the input's order. A row that was not asked has an empty record."""
         rows = self._database.execute("SELECT coalesce(record, failure) FROM rows ORDER BY position")
         for (record,) in self._until_cancelled(rows):
             yield json.loads(record or "{}")
@@ -171,7 +176,7 @@ class Plan:
             yield from page
 
     def _select_by_hash(self, *, is_old: bool) -> str:
-        """Return the start of a query. Its indexes are made now, since only runs on Temporal need them."""
+        """Return the start of a query, and create its indexes. Only runs on Temporal need them."""
         column = "old_hash" if is_old else "hash"
         self._database.execute(f"CREATE INDEX IF NOT EXISTS by_{column} ON rows ({column}, record IS NULL)")
         if is_old:
@@ -223,7 +228,8 @@ class Plan:
                 self._database.execute("INSERT INTO earlier VALUES (?, ?, ?, ?)", values)
         self._take_all_answers(key_column)
         self.stale = self._count("earlier")
-        # Cells are read by this job's schema. Only a row that matched shows that they were written by it.
+        # The output's cells were decoded with this job's schema, and may be wrong if another schema wrote
+        # them. A hash covers the schema, so one matching row proves that the stale answers are safe to keep.
         if self._count("rows WHERE record IS NOT NULL"):
             self._database.execute("INSERT INTO stale SELECT record FROM earlier")
         self._database.execute("DELETE FROM earlier")
@@ -258,7 +264,7 @@ class Plan:
             self._database.execute("UPDATE rows SET failure = ? WHERE position = ?", values)
 
     def _take_answers(self, condition: str, key_column: str | None) -> None:
-        """Give each row an earlier answer that meets the condition, and has the key in this column if any."""
+        """Give each row an earlier answer that meets the condition. With `key_column`, keys must match."""
         if self._database.execute("SELECT 1 FROM earlier LIMIT 1").fetchone() is None:
             return
         if key_column is not None:

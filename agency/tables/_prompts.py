@@ -28,7 +28,7 @@ class RowTemplate(Template):
     def __init__(self, source: str) -> None:
         from jinja2 import nodes
 
-        # What is written between braces, with and without its filters. Each may be meant as a column's name.
+        # The text of each {{ ... }}, with and without its filters. Either may be meant as a column's name.
         inside = _IN_BRACES.findall(_NOT_FILLED_IN.sub("", source))
         self._phrases = [phrase for text in inside for phrase in (text.partition("|")[0].strip(), text)]
         try:
@@ -46,6 +46,8 @@ class RowTemplate(Template):
         def filtered(value: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
             return nodes.Filter(value, name, list(arguments), [], None, None, lineno=value.lineno)
 
+        # `finalize` converts only what a {{ ... }} gives in the end. `~`, `join` and the text filters call
+        # `str` themselves, so our `string` filter is put in front of them.
         tree = environment.parse(source)
         self.needed = self._needed(tree)
         for joined in list(tree.find_all(nodes.Concat)):
@@ -112,7 +114,7 @@ class RowTemplate(Template):
                 continue
             if name not in self.needed.optional:
                 self._other_case[name] = found
-            elif name not in self._warned:  # Taking the column would change prompts whose answers are stored.
+            elif name not in self._warned:  # Using the column would change prompts whose answers are stored.
                 self._warned.add(name)
                 logger.warning("The prompt's %r has a default, so it does not stand for %r.", name, found)
 

@@ -1,4 +1,4 @@
-"""Which workflows hold a job's rows. It is kept beside the output until they have been collected."""
+"""The file that names the Temporal workflows of a job. It stays beside the output until all are collected."""
 
 import os
 from collections.abc import Mapping

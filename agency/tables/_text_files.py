@@ -29,7 +29,7 @@ logger = logging.getLogger("agency.tables")
 LARGEST_TEXT = 2**24
 
 _RULE = re.compile(r"[-:]*---[-:]*")  # The line under the header of a Markdown table.
-_FENCE = "```"  # It is around a table that was copied from Markdown.
+_FENCE = "```"  # These lines surround a table that was copied from Markdown.
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # In a file of one column, any of those delimiters may be part of a text.
 
@@ -89,7 +89,7 @@ def read_lines(path: Path, encoding: str, *, newline: str | None = None) -> Iter
 
 
 def _start(path: Path) -> bytes:
-    """Return a file's first bytes. Those of a pipe could not be read again, so it gives none."""
+    """Return a file's first bytes, or none for a pipe, where they could not be read a second time."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:

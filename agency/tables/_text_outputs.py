@@ -22,7 +22,7 @@ _LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # Many readers would end a line a
 # What a spreadsheet would take as the start of a formula. Some skip spaces, or read the full-width forms.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[=+\-@＝＋－＠]")
 _SIGNED_NUMBER = re.compile(r" *[+-](\.?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?)?\s*")
-# A spreadsheet saves a CSV with the separator of its locale, which shows between `key` and `value`.
+# A spreadsheet saves a CSV with its locale's separator. This finds it in the header, after `key`.
 _AFTER_KEY = re.compile(r'key"?([,;\t])"?(agency_)*value')
 _HEADER_CHARACTERS = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -48,7 +48,7 @@ class JsonLinesOutput(TextOutput):
         self._names = free_names(_JSON_NAMES, self._own)
 
     def line(self, cells: Cells, record: Record) -> bytes:
-        # A field with a prefix is never left out, since the input's field would then be taken for ours.
+        # Our `agency_error` is written even if empty. Without it, the input's `error` would pass for ours.
         ours = {
             shown: record.get(name) for name, shown in self._names.items() if name in record or shown != name
         }
@@ -127,7 +127,7 @@ def csv_line(values: Iterable[object]) -> bytes:
 
 
 def _needs_escape(text: str) -> bool:
-    """Whether a text looks like a formula, or like one with its guard. The guard can then be taken off."""
+    """Whether a text needs a ' in front. A formula that has one gets another, so reading can remove it."""
     text = text.lstrip("'")
     return bool(_FORMULA.match(text)) and not _SIGNED_NUMBER.fullmatch(text)
 

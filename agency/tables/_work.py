@@ -97,7 +97,7 @@ def _answer(result: Result[PendingRow], question: Question, model: str) -> Answe
 
 
 class _CostRecorder(Recorder):
-    """Gives the writer the cost of every attempt, also those of rows that never finish. It keeps none."""
+    """Passes each attempt's cost to the writer, even if its row never finishes. No attempt is stored."""
 
     def __init__(self, writer: RowWriter) -> None:
         super().__init__()

@@ -31,7 +31,7 @@ _HOW_TO_CALCULATE = "Open the workbook in a spreadsheet, have it recalculate eve
 
 @dataclass(frozen=True)
 class _Table:
-    """A sheet that is not empty. `starts` are its first rows, each as the header that it would be."""
+    """A sheet that is not empty. `starts` are its first rows, each as a candidate for the header."""
 
     sheet: Sheet
     starts: list[Header]
@@ -180,7 +180,7 @@ def _rows(
 
     names: list[str] = []
     is_one_column = header.filled == 1
-    warnings: dict[str, str] = {}  # The first place of each thing that the user is to be told.
+    warnings: dict[str, str] = {}  # Each warning, with the first place that it applies to.
     number, line_above = 0, header.line
     for row in _filled_down(sheet):
         if row.number <= header.line or not (texts := trimmed(map(as_text, row.cells))):

@@ -100,7 +100,10 @@ class _Writer:
             self._sheet.write_string(row, column, self._fitted(fix_surrogates(as_text(value))), text_format)
 
     def _fitted(self, text: str) -> str:
-        """Return what the cell holds. A text that only seems to be continued is continued too."""
+        """Return the cell's text, having moved what does not fit to the sheet of long texts.
+
+        A short text that ends like our own note of that is split too, or reading would take it for the note.
+        """
         if len(text.encode("utf-16-le")) <= 2 * _LONGEST_TEXT and not CONTINUED.search(text):
             return text
         sheet = self._book.get_worksheet_by_name(LONG_TEXTS) or self._add_sheet(LONG_TEXTS)

@@ -25,7 +25,7 @@ _SPARE_BYTES = 2**20
 
 
 def journal_of(output: Output) -> TextOutput:
-    """Return the file that rows are added to as they end. It is the output itself, if that is a text."""
+    """Return the file that finished rows are added to. A CSV or JSON Lines output is its own journal."""
     if isinstance(output, TextOutput):
         return output
     return Journal(output.path.with_name(f".{output.path.name}.journal.jsonl"))
@@ -49,7 +49,7 @@ class RowWriter:
         self._aside: Journal | None = None
 
     def add(self, pending: PendingRow, answer: Answer) -> None:
-        """Save a row. On a full disk it is saved in the spare room, and the disk's error is then raised."""
+        """Save a row. If the disk is full, free the spare file to save it, and then raise the error."""
         if pending.is_old:  # A later run tries the prompts of release 0.2 only on answers that name no model.
             answer = replace(answer, model=None)
         record, error = answer.record(pending.row.key, pending.hash), answer.error

@@ -49,7 +49,7 @@ class BatchServer:
 
     def __init__(self, answer: Callable[[str, Json, web.BaseRequest], Awaitable[Json | Fault]]) -> None:
         self.batches: list[FakeBatch] = []
-        self.uploads: list[dict[str | None, bytes]] = []  # The form fields of each, besides the file.
+        self.uploads: list[dict[str | None, bytes]] = []  # Each upload's form fields, without the file.
         self.faults: dict[str, deque[Fault]] = {call: deque() for call in CALLS}
         self._answer = answer
         self._files: dict[str, bytes] = {}

@@ -19,8 +19,8 @@ _depth: ContextVar[int] = ContextVar("depth", default=0)
 class ConcurrencyLimit:
     """Lets up to `most` calls run at once, or fewer if the process may open few files. The others wait.
 
-    Code keeps its slot while it calls a function, and that function may run code too. So each depth of such
-    calls has slots of its own: a call then waits only for deeper calls, which rules out a deadlock.
+    A model's code keeps its slot while it calls a function, and that function may run code too. So each depth
+    of such calls has slots of its own: a call then waits only for deeper calls, which rules out a deadlock.
     """
 
     def __init__(self, most: int) -> None:

@@ -19,7 +19,7 @@ def as_shown(written: str, values: Mapping[str, Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """A model's own serialisers are passed over, since they may hide or change a field."""
+    """Return JSON values. Pydantic serialisers are skipped, since they may hide or change a field."""
     if isinstance(value, pydantic.RootModel):
         return _plain(value.root)
     if isinstance(value, pydantic.BaseModel):

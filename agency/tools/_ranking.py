@@ -19,7 +19,7 @@ _SHORTEST_PARTIAL = 3
 _SATURATION = 1.2  # BM25's k1.
 _LENGTH_EFFECT = 0.75  # BM25's b.
 _MOST_QUERY_TERMS = 40
-_MOST_OBJECTIVE_TERMS = 400  # A long objective often asks its question last.
+_MOST_TEXT_QUERY_TERMS = 400  # The query for texts may be a long objective, which often ends in its question.
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
@@ -34,7 +34,7 @@ _FILLER = re.compile(
 
 
 class _Document(NamedTuple):
-    """A text's terms with their weighted counts, under their first letters, and its length."""
+    """A text's index. `terms` maps the first letters of a term to each such term's weighted count."""
 
     terms: dict[str, dict[str, float]]
     length: float
@@ -56,7 +56,7 @@ def word_scores(query: str, tools: Sequence[ToolSpec]) -> list[float]:
 
 def text_scores(query: str, texts: Sequence[str]) -> list[float]:
     """Like `word_scores`, for plain texts."""
-    return _scores(query, [_text_document(text) for text in texts], _MOST_OBJECTIVE_TERMS) if texts else []
+    return _scores(query, [_text_document(text) for text in texts], _MOST_TEXT_QUERY_TERMS) if texts else []
 
 
 def _scores(query: str, documents: Sequence[_Document], most_terms: int) -> list[float]:

@@ -80,12 +80,12 @@ class Signature:
         return {name: getattr(values, field) for field, name in self._names.items()}
 
 
-# By the unbound function, then by which of its parameters are bound. No bound value is kept.
+# A cache, by the unbound function and then by which of its parameters are bound. No bound value is kept.
 _signatures: weakref.WeakKeyDictionary[FunctionType, dict[object, Signature]] = weakref.WeakKeyDictionary()
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
-    """Read a function only once, however often a server binds it to another user."""
+    """Return a cached signature, since a server may bind the same function anew for each request."""
     inner, bound = function, []
     # `inspect.signature` obeys a partial's `__wrapped__` or `__signature__` in place of its arguments.
     while type(inner) is partial and vars(inner).keys().isdisjoint({"__wrapped__", "__signature__"}):

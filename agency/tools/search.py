@@ -26,7 +26,7 @@ NOTHING_FOUND = f"No tool matches. Search again with other words. {_HOW_TO_LIST}
 _MOST_FOUND = 5
 _MOST_LOADED = 2  # The others are only named, since a loaded tool costs tokens at every later step.
 _NAMES_ON_A_PAGE = 200
-_WEIGHT_OF_WORDS = 0.3  # Beside 1 for meaning.
+_WEIGHT_OF_WORDS = 0.3  # The score for meaning has the weight 1.
 _OVERVIEW_CHARS = 400
 _EMBEDDED_CHARS = 2000
 _SCHEMA = {
@@ -57,7 +57,7 @@ class ToolSearch(BuiltInTool):
         self._vectors = IdentityCache[Any]()
         self._one_at_a_time = FairSemaphore(1)
         about: dict[str, Any] = {"name": "search_tools", "description": SEARCH_PROMPT, "schema": _SCHEMA}
-        # A cut would lose names, and save nothing: the model is not sent the definitions in a result.
+        # Results are never cut. That would lose tools, and the model is not sent their definitions as text.
         super().__init__(**about, run=partial(self._search, ()), max_chars=sys.maxsize)
 
     def _over(self, tools: Sequence[Tool], name: str) -> Tool:

@@ -99,9 +99,8 @@ class Skills(FunctionTool):
 
     def _search(self, path: Path, depth: int, seen: set[Path]) -> None:
         """Add the skill in this folder, or else those below it."""
-        if (
-            folder := real_path(path)
-        ) in seen:  # Installers link one skill into the folders of several programs.
+        folder = real_path(path)
+        if folder in seen:  # Installers link one skill into the folders of several programs.
             return
         seen.add(folder)
         try:

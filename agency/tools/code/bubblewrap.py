@@ -49,7 +49,7 @@ def problem() -> str | None:
 
 
 class Isolation:
-    """What one tool's processes may reach. Make it only if there is no `problem`."""
+    """What one tool's processes may reach. The caller first checks that `problem()` is None."""
 
     def __init__(self, workspace: Path | None, *, allow_protected: bool) -> None:
         if workspace is not None and workspace == workspace.parent:
@@ -60,11 +60,14 @@ class Isolation:
         self._watched = None if allow_protected else workspace
 
     def command(self, survey: Survey | None, readable: Mapping[Path, Path] | None = None) -> list[str]:
-        """Return the words to put before a command. `readable` maps more paths inside to the real ones."""
+        """Return the prefix of a command. `readable` adds read-only mounts, from inside to outside."""
         return _command(self._bwrap, self.workspace, survey, {**self._repository, **(readable or {})})
 
     async def watch(self, call: Callable[[Survey | None], Awaitable[str]]) -> str:
-        """Run one call of isolated code, which must be at rest when it ends. Tell it what was put right."""
+        """Run one call of isolated code, and then undo its changes to protected paths.
+
+        The code must have ended or be suspended when `call` returns. The result gains a line for each repair.
+        """
         if (workspace := self._watched) is None:
             return await call(None)
         survey = await in_thread(lambda: Survey(workspace, [path.resolve() for path in runtime_paths()]))

@@ -38,7 +38,7 @@ def runtime_paths() -> list[Path]:
 
 
 def installed_in(workspace: Path) -> list[Path]:
-    """Return the real paths in a workspace that this program runs from. It runs them with no confinement."""
+    """Return the real paths in a workspace that this program runs from, and so runs unconfined."""
     paths = {path.resolve() for path in (*runtime_paths(), _PACKAGE)}
     return sorted(path for path in paths if workspace in path.parents)
 

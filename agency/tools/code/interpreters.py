@@ -39,7 +39,7 @@ _enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("enclosing_calls",
 
 
 class Interpreters:
-    """When there is no room, the interpreter that has been idle longest is stopped, or else a call waits."""
+    """Keeps up to `MAX_LIVE`. For one more, the longest idle is stopped. If none is idle, the call waits."""
 
     def __init__(
         self, settings: Settings, isolation: bubblewrap.Isolation | None, functions: Functions
@@ -94,13 +94,13 @@ class Interpreters:
 
 
 async def _stop(interpreters: list["_Interpreter"]) -> None:
-    """Stopping waits for a process to end. The threads go on if the caller is cancelled."""
+    """Stop each in a thread, since stopping blocks. The threads go on if the caller is cancelled."""
     for stopping in [start_thread(interpreter.stop) for interpreter in interpreters]:
         await asyncio.wrap_future(stopping)
 
 
 class _Interpreter:
-    """One conversation's process. It starts again when it is needed, and is stopped when it is collected."""
+    """One conversation's process. It restarts when needed, and stops when this is garbage collected."""
 
     def __init__(
         self, settings: Settings, isolation: bubblewrap.Isolation | None, functions: Functions

@@ -35,7 +35,7 @@ def prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def become(command: list[str], max_memory: int) -> None:
+def exec_program(command: list[str], max_memory: int) -> None:
     os.dup2(1, 2)
     os.setsid()
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # In case this script is killed outright.
@@ -49,7 +49,7 @@ def become(command: list[str], max_memory: int) -> None:
 
 
 def descendants(known: dict[int, bool]) -> list["psutil.Process"]:
-    """`known` keeps whether each process is one. Reading every process at each poll would fill a core."""
+    """`known` caches whether each pid is a descendant. Reading all processes at each poll takes a core."""
     import psutil
 
     def is_descendant(pid: int) -> bool:
@@ -153,7 +153,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     program = os.fork()
     if program == 0:
-        become(command, int(max_memory))
+        exec_program(command, int(max_memory))
 
     limits = int(max_memory), int(max_processes), int(max_threads)
     known: dict[int, bool] = {}

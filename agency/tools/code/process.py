@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.05
 _MAX_CALL_BYTES = 16 * 2**20
 _MAX_REPORT_BYTES = 8192
 
-# For the processes that last one call. Every `Sandbox` and `Bash` shares them, as all share the descriptors.
+# Limits the processes of all `Sandbox` and `Bash` tools together, since they share the file descriptors.
 WORKERS = ConcurrencyLimit(64)
 
 
@@ -234,7 +234,7 @@ class Process:
         self._suspended = set()
 
     def stop(self) -> None:
-        """Kill the process and all that it started. A forked child only lets go of its parent's process."""
+        """Kill the process and all that it started. In a forked child, only close the inherited pipes."""
         if os.getpid() != self._owner:
             self.stopped = True
             self._child.returncode = 0  # Otherwise `Popen` warns that the process is still running.

@@ -1,7 +1,7 @@
 """The Python that a confined shell uses for the project in its workspace.
 
-The model can write the workspace's links and `pyvenv.cfg`. So they never say what is mounted. They only
-choose among the Pythons that the user has installed, which are found without looking in the workspace.
+The model can write the workspace's links and `pyvenv.cfg`, so a path in them is never trusted as a mount. It
+only chooses among the Pythons that the user has installed, which are found without looking in the workspace.
 """
 
 import os

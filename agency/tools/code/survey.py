@@ -1,4 +1,4 @@
-"""What is protected in a workspace before a call of isolated code, and putting that right after the call.
+"""Listing a workspace's protected paths before a call of isolated code, and repairing them after the call.
 
 A mount protects what exists. It can keep code neither from making a new `.git` or `.env`, nor from replacing
 a link. So those are looked for after each call.
@@ -42,7 +42,7 @@ class Survey:
         return list(self._links)
 
     def restore(self) -> list[str]:
-        """Rename what is protected and new, and put protected links back. Return a line on each."""
+        """Rename new paths that have protected names, and put protected links back. Return notes on both."""
         made = [
             path
             for path in self._find_again()
@@ -79,7 +79,7 @@ class Survey:
         return found
 
     def _set_aside(self, path: Path) -> str:
-        """Nothing is deleted, since it may be the user who made it."""
+        """Rename a new protected path. It is not deleted, since the user may have made it meanwhile."""
         with _unlocked(path.parent) as folder:
             names = (f"{path.name}{SET_ASIDE}{number or ''}" for number in itertools.count())
             name = next(name for name in names if not os.path.lexists(folder / name))
@@ -96,7 +96,7 @@ class Survey:
 
 @contextmanager
 def _unlocked(path: Path) -> Iterator[Path]:
-    """Give a folder's owner back the rights that code can take away to keep what it made there."""
+    """Restore the owner's permissions on a folder. Code can remove them to hide a file that it made."""
     with no_links.pinned(path) as folder:
         if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
             folder.chmod(folder.stat().st_mode | stat.S_IRWXU)

@@ -68,7 +68,7 @@ def target_of(path: Path) -> Path | None:
 
 
 def find(top: Path, *, skip: Container[str] = ()) -> dict[Path, Level]:
-    """Return all that has a protected name below a folder, and each folder that cannot be searched."""
+    """Return the paths below a folder that have a protected name, and the folders that cannot be read."""
     found: dict[Path, Level] = {}
     folders = [str(top)]
     while folders:
@@ -100,7 +100,7 @@ def _list(folder: str) -> tuple[dict[Path, Level], list[str]]:
 
 
 class Guard:
-    """Checks the paths of one job in a workspace. It reads each folder once, so it is not for keeping."""
+    """Checks paths in a workspace. It caches each folder's entries, so make a new one for each tool call."""
 
     def __init__(self, root: Path, *, allow_protected: bool) -> None:
         self._root = root

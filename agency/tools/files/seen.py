@@ -64,12 +64,12 @@ class Seen:
         self.new[_hash(os.fsencode(file))] = _hash(data)
 
     def read(self, file: Path, data: bytes) -> None:
-        """Like `learn`, from the model's next reply on: it wrote this reply's calls without the text."""
+        """Like `learn`, but from the next reply on. The model wrote this reply's calls before it read."""
         self.new[_hash(os.fsencode(file))] = _READ + _hash(data)
 
 
 def current_seen() -> Seen:
-    """Outside a turn there is no model, which knows nothing."""
+    """Return what the calling model knows. Outside a turn, no file is known."""
     return _current.get() or Seen()
 
 

@@ -20,7 +20,8 @@ from agency.tools.files.walk import Walk
 from agency.tools.tool import FunctionTool
 
 _PDFS = PdfCache()
-_THREADS = ConcurrencyLimit(8)  # Threads that read PDFs share one core. Hundreds would all time out together.
+# Threads that read PDFs share one core. Hundreds would all time out together.
+_THREADS = ConcurrencyLimit(8)
 
 
 class Files(FunctionTool):
@@ -51,7 +52,7 @@ class Files(FunctionTool):
         )
 
     async def invoke(self, arguments: str) -> Any:
-        async with _THREADS.slot():  # Around `invoke`, where the timeout starts.
+        async with _THREADS.slot():  # The timeout starts in `invoke`, so this wait does not count.
             return await super().invoke(arguments)
 
     def read(self, path: str, start_line: int = 1, end_line: int | None = None) -> str:
@@ -222,7 +223,7 @@ class Files(FunctionTool):
 
     @contextmanager
     def _using(self, path: str, use: Use, guard: Guard | None = None) -> Iterator[Path]:
-        """Resolve a path for a block that runs alone."""
+        """Resolve a path, and hold this tool's lock for the block."""
         with _explained(path), self._locks.setdefault(os.getpid(), threading.Lock()):
             yield self._resolve(path, use, guard or self._guard())
 

@@ -40,7 +40,7 @@ class Connection:
     """A call is sent a second time only after the server has refused it for its unknown session.
 
     Attributes:
-        slot: What a call holds while it runs. Each call to a URL takes a socket, so their number is limited.
+        slot: A call holds this while it runs. It limits the calls to a URL, since each takes a socket.
         instructions: What the server said about its tools when they were listed.
     """
 

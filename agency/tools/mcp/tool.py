@@ -116,7 +116,7 @@ async def mcp_servers(
 async def open_servers(
     servers: Sequence["Server | AgencyError"], deferred: bool | None
 ) -> AsyncIterator[list[list[Tool]]]:
-    """Give the tools of each server for a block. Only a server from a config may fail, and it has none."""
+    """Give the tools of each server for a block. A config's server that fails gives none. Others raise."""
     from agency.tools.mcp.connection import Connection
 
     if not isinstance(deferred, bool | None):
@@ -165,7 +165,7 @@ class _McpTool(Tool):
     _slot: AbstractAsyncContextManager[object] = field(repr=False, compare=False)
 
     async def invoke(self, arguments: str) -> Any:
-        async with self._slot:  # Around `invoke`, where the timeout starts.
+        async with self._slot:  # The timeout starts in `invoke`, so this wait does not count.
             return await super().invoke(arguments)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The three ways to reach an MCP server: the SDK's transports, with what they do not report."""
+"""The SDK's three transports to an MCP server, made to report HTTP statuses and lost sessions."""
 
 import json
 import re

@@ -51,7 +51,7 @@ class Fetch(FunctionTool):
         super().__init__(self._fetch, name="fetch", timeout=timeout)
 
     async def invoke(self, arguments: str) -> Any:
-        async with _CONNECTIONS.slot():  # Around `invoke`, where the timeout starts.
+        async with _CONNECTIONS.slot():  # The timeout starts in `invoke`, so this wait does not count.
             return await super().invoke(arguments)
 
     async def _fetch(self, url: str) -> str:

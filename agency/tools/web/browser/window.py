@@ -44,7 +44,7 @@ class Window:
         self._loading: set[Request] = set()
         self._last_activity = 0.0
         self._failed_navigation = ("", "")
-        self._navigation_failure = ""  # The last one during the current action.
+        self._navigation_failure = ""  # The error of the current action's last failed navigation.
         self._hidden_tabs_before = 0
         context.on("close", self._on_close)
         context.on("dialog", self._on_dialog)
