@@ -331,3 +331,23 @@ async def test_a_stored_payload_is_read(tmp_path):
     [payload] = await store.retrieve(StorageDriverRetrieveContext(), [StorageDriverClaim(claim)])
     await store.aclose()
     assert decode(RawValue(payload)) == ({"client": "main"}, [{"role": "user", "text": "Café?"}])
+
+
+@pytest.mark.integration
+async def test_a_payload_in_redis_is_read(stored_0_2, redis_url):
+    import redis
+
+    with redis.Redis.from_url(redis_url) as server:
+        for key, pieces in json.loads((stored_0_2 / "redis-payloads.json").read_text()).items():
+            server.hset(
+                key, mapping={bytes.fromhex(name): bytes.fromhex(data) for name, data in pieces.items()}
+            )
+    store = PayloadStore(redis_url)
+    claim = {
+        "version": "1",
+        "workflow": "default/w",
+        "index": "9012a957b508cde86c63ae86fc480e60859e899557bddf8b374fcf6c5b4e537b",
+    }
+    [payload] = await store.retrieve(StorageDriverRetrieveContext(), [StorageDriverClaim(claim)])
+    await store.aclose()
+    assert decode(RawValue(payload)) == ({"client": "main"}, [{"role": "user", "text": "Café?"}])

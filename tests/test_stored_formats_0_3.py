@@ -1,6 +1,5 @@
 """Files as release 0.3.0 wrote them. Never rewrite one: for a new version of a format, add a folder."""
 
-import asyncio
 import json
 import shutil
 import sqlite3
@@ -34,6 +33,7 @@ from agency import (
 )
 from agency.cli._main import parse_arguments
 from agency.cli._map.workflow import MapRows
+from agency.cli._places import task_table
 from agency.cli._web.conversations import open_chats
 from agency.providers import OpenAI
 from agency.systems import Microagents, TaskLoop
@@ -44,7 +44,7 @@ from agency.testing import ScriptedClient
 from support.changed_app import Changed
 from support.commands import run_agency
 from support.durable_app import Recorded
-from support.helpers import PATIENCE, ROOT, ask, calling, texts
+from support.helpers import ROOT, ask, calling, texts, until
 from support.servers import SHARED_STORES
 from support.stored_shop import TERMS, budgeted_batches, shop
 from support.systems import Words, filled, prompts, scripted
@@ -200,6 +200,12 @@ async def test_a_fresh_run_of_a_task_loop_resumes_inside_its_second_task(stored)
     assert ("juice: 3 €" in resumed, "bread: 3 €" in review) == (True, True)
 
 
+async def test_an_objective_still_belongs_to_its_first_workspace(stored):
+    path = str(stored / "places.db")
+    names = [await task_table(path, "tasks", "Picnic", [stored / name], []) for name in ("second", "first")]
+    assert names == ["tasks-fad937724c3c", "tasks"]
+
+
 async def test_a_microagent_s_code(stored):
     team = Microagents(scripted()[0], path=stored / "systems.db", embedder=Words(size=16), starters=False)
     [agent] = await team.agents()
@@ -218,7 +224,7 @@ async def test_the_web_page_s_approval_still_waits(stored, server, monkeypatch):
         entries = (await chats.find(waiting)).entries
         assert [entry.kind for entry in entries] == ["you", "agent", "record", "you", "approval"]
         await chats.decide(waiting, 4, True)
-        await asyncio.wait_for(chats.runs[waiting].ended, PATIENCE)
+        await until(lambda: waiting not in chats.runs)
     sent = [message["content"] for message in server.requests[0].body["messages"]]
     assert (sent[:3], sent[-1].strip()) == (["Café?", "Un café.", "Pay."], "paid")
 
