@@ -1,13 +1,13 @@
 """`evaluate`, and the checks that it makes before any call."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from agency import Agent, each
 from agency._runtime.event_loops import cancel_and_wait
 from agency._util.checks import check_callable, check_count
+from agency._util.signatures import read_signature
 from agency.evals._cases import read_cases
 from agency.evals._judge import Judge
 from agency.evals._report import Report
@@ -90,7 +90,7 @@ def _check_functions(argument: str, given: object, form: str) -> None:
         if argument == "agents" and isinstance(function, Agent):
             continue
         try:
-            inspect.signature(function).bind(None, None)
+            read_signature(function).bind(None, None)
         except TypeError:
             kinds = f"an Agent or {form}" if argument == "agents" else form
             raise TypeError(f"{argument}[{name!r}] must be {kinds}, not {function!r:.80}.") from None

@@ -1,6 +1,5 @@
 """A tool that a workflow calls and a worker runs."""
 
-import inspect
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from agency._turn.state import INTERRUPTED
+from agency._util.signatures import read_signature
 from agency.client import HostedTool, ToolSpec
 from agency.errors import ToolError
 from agency.messages import Attachment, Message, ToolCall
@@ -161,5 +161,5 @@ def _bound_names(function: Callable[..., Any]) -> list[str]:
     """Return the parameters that `functools.partial` has bound. Their values may be secrets."""
     if not isinstance(function, partial):
         return []
-    positional = inspect.signature(function.func).bind_partial(*function.args).arguments
+    positional = read_signature(function.func).bind_partial(*function.args).arguments
     return [*positional, *function.keywords, *_bound_names(function.func)]

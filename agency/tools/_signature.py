@@ -14,6 +14,7 @@ import pydantic
 
 from agency._schemas.pydantic_types import explain, json_schema, rebuild_typed_dicts
 from agency._util.checks import check_nesting
+from agency._util.signatures import read_signature
 from agency.errors import ToolError
 
 _MOST_FUNCTIONS = 2000
@@ -33,7 +34,7 @@ class Signature:
         # Fields get plain names and aliases, as a parameter may be called `schema` or `_id`.
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
-        for name, parameter in inspect.signature(function).parameters.items():
+        for name, parameter in read_signature(function).parameters.items():
             if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             if parameter.kind is parameter.POSITIONAL_ONLY:
