@@ -97,7 +97,8 @@ async def a_run_of(script, folder="job"):
 )
 async def test_undo_puts_back_the_whole_folder(script):
     Path("job/link").symlink_to("thesis.txt")
-    Path(os.fsdecode(b"job/odd \n\x1b\xff")).write_bytes(b"\0\xff")
+    not_utf8 = b"\xff" if sys.platform == "linux" else b""  # macOS refuses such a name.
+    Path(os.fsdecode(b"job/odd \n\x1b" + not_utf8)).write_bytes(b"\0\xff")
     THESIS.chmod(0o640)
     before = state()
     assert await a_run_of(script)

@@ -49,7 +49,12 @@ async def test_output_the_last_expression_and_errors(python):
         ("while True: pass", ("timed out", "TimeoutError"), 5),
         ("import time\ntime.sleep(999)", ("timed out", "TimeoutError"), 5),
         ("while True: print('x' * 1000)", ("timed out", "TimeoutError"), 5),
-        ("a = []\nwhile True: a.append('x' * 10**7 + str(len(a)))", ("MemoryError",), PATIENCE),
+        pytest.param(
+            "a = []\nwhile True: a.append('x' * 10**7 + str(len(a)))",
+            ("MemoryError",),
+            PATIENCE,
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's memory."),
+        ),
         ("def f(): f()\nf()", ("RecursionError",), PATIENCE),
     ],
     ids=["loop", "sleep", "printer", "hog", "recursion"],
@@ -155,7 +160,8 @@ async def test_bash(tmp_path):
     assert (await use(bash, command="printf 'a\\xff'; exit 3")).text == "Error: a\ufffd\n[Exit status 3.]"
     hasty = Bash(isolated=False, cwd=tmp_path, timeout=1)
     assert "timed out" in (await use(hasty, command="exec >&- 2>&-; while :; do :; done")).text
-    assert "MemoryError" in (await use(bash, command=f"{sys.executable} -c 'bytearray(10**9)'")).text
+    if sys.platform == "linux":
+        assert "MemoryError" in (await use(bash, command=f"{sys.executable} -c 'bytearray(10**9)'")).text
     pid = int((await use(bash, command="sleep 999 & echo $!")).text)
     await until(lambda: is_gone(pid))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import textwrap
 import threading
 
@@ -12,7 +13,9 @@ from agency.tools import Bash, Python
 
 from support.helpers import run_code, spawned, until, use
 
-CHILDREN = "sleep 99 & echo $! >> pids; (setsid sleep 99 & echo $! >> pids); "
+CHILD = "sleep 99 & echo $! >> pids; "
+DAEMON = "(setsid sleep 99 & echo $! >> pids); "
+CHILDREN = CHILD + (DAEMON if sys.platform == "linux" else CHILD)  # Only on Linux can a daemon be found.
 
 
 def is_gone(pid):
