@@ -1,5 +1,6 @@
 """Conversations in a database, each of which one worker at a time can open."""
 
+import builtins
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -80,7 +81,7 @@ class Conversations:
         async with self._hold(agent, id, user) as holder:
             yield holder.agent
 
-    async def messages(self, id: str, *, user: str = "") -> list[Message]:
+    async def messages(self, id: str, *, user: str = "") -> builtins.list[Message]:
         """Return every message, also those that a memory has dropped. An unknown conversation has none."""
         from agency._conversations.rows import MESSAGES, WORKING, decode
 
@@ -154,10 +155,9 @@ class Conversations:
         """Free what killed workers held. The caller must know that no other worker is using the database."""
         await self._database.query("UPDATE agency_conversations SET expires = 0 WHERE expires > 0")
 
-    # This comes last, since below it `list` would mean this method.
     async def list(
         self, *, user: str = "", limit: int = 50, before: float | None = None
-    ) -> list[ConversationInfo]:
+    ) -> builtins.list[ConversationInfo]:
         """Return a user's conversations, the newest first.
 
         Args:
