@@ -57,9 +57,9 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     if rest:
         end = rest.index("--") if "--" in rest else len(rest)
         has_unknown_flag = any(re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word) for word in rest[:end])
-        if has_unknown_flag or getattr(arguments, "objective", None) != []:
+        if has_unknown_flag or not isinstance(getattr(arguments, "objective", None), list):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        arguments.objective = rest[:end] + rest[end + 1 :]
+        arguments.objective += rest[:end] + rest[end + 1 :]
     return arguments
 
 

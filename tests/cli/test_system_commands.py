@@ -221,6 +221,7 @@ def test_context_chars_bounds_what_a_prompt_quotes(server, tmp_path):
         ("program run p --entry other Cook a meal", ["Cook", "a", "meal"]),
         ("program run --entry other p Cook", ["Cook"]),
         ("program run p --entry other Cook --yes now", ["Cook", "now"]),
+        ("program run p Cook --entry other now", ["Cook", "now"]),
         ("program run p --entry other -- --help me", ["--help", "me"]),
         ("program run p --entry other '-5 degrees'", ["-5 degrees"]),
     ],
