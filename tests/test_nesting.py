@@ -26,6 +26,8 @@ from agency.testing import Fault
 from support.helpers import ask, listening, provider, stream_of, wire_of
 
 FORMATS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+# The levels that no parser or encoder reaches. From Python 3.14, only the size of the stack limits them.
+PAST_THE_STACK = 200_000
 
 
 def deep_text(levels):
@@ -170,7 +172,7 @@ def serving(wire, streamed, levels):
     return stream_of(*texts) if streamed else Fault.raw(texts[0].encode(), content_type="application/json")
 
 
-@pytest.mark.parametrize("levels", [MAX_NESTING + 1, 300, 800, 5000])
+@pytest.mark.parametrize("levels", [MAX_NESTING + 1, 300, 800, PAST_THE_STACK])
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 async def test_a_deep_reply_fails_no_later_turn_save_cache_or_event(server, tmp_path, name, streamed, levels):
@@ -185,11 +187,11 @@ async def test_a_deep_reply_fails_no_later_turn_save_cache_or_event(server, tmp_
             on_event=lambda event: json.dumps(copy.deepcopy(dict(event.data))),
             checkpoint=lambda agent: agent.save(tmp_path / "h.json"),
         )
-        if levels == 5000:  # No parser reads the reply, so its step fails.
+        if levels == PAST_THE_STACK:  # No parser reads the reply, so its step fails.
             with pytest.raises(AgencyError):
                 await agent.respond()
         assert await agent.respond() == "Done."
-        assert levels == 5000 or TOO_DEEP in agent.messages[2].text
+        assert levels == PAST_THE_STACK or TOO_DEEP in agent.messages[2].text
         agent.load(tmp_path / "h.json")
         agent.listen("Hello?")
         assert await agent.respond() == "Hello."
@@ -251,4 +253,4 @@ async def test_a_deep_answer_is_asked_for_again_and_never_shown(output, levels):
 @pytest.mark.parametrize("source", ["{{ data }}", "{{ data | tojson }}", "{{ data | pprint }}"])
 def test_a_template_names_data_that_is_too_deep_to_write(source):
     with pytest.raises(ValueError, match=TOO_DEEP):
-        Templated(listening(), {"t": source}).listen("t", data=deep(20_000))
+        Templated(listening(), {"t": source}).listen("t", data=deep(PAST_THE_STACK))
