@@ -1,6 +1,7 @@
 """A coding agent: it searches, reads and edits a project's files, and runs its tests in a confined shell."""
 
 import argparse
+import sys
 from contextlib import suppress
 
 from agency import Agent, CompactingMemory, ToolError
@@ -17,7 +18,14 @@ async def main() -> None:
     parser.add_argument("--model", help="provider:model")
     arguments = parser.parse_args()
 
-    files, shell = Files(arguments.folder), Bash(workspace=arguments.folder)
+    files = Files(arguments.folder)
+    try:
+        shell = Bash(workspace=arguments.folder)
+    except OSError:  # As on macOS.
+        sys.exit(
+            "A confined shell needs Linux and a working bubblewrap. For a coding agent that asks you before "
+            "each command, run: agency chat --workspace FOLDER --real-machine"
+        )
     agent = Agent(
         "coder",
         client=open_model(arguments.model),

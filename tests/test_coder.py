@@ -122,3 +122,11 @@ def test_chat_does_the_same_and_shows_the_diff_and_undo_takes_it_back(project, s
 
     assert run_agency("undo").returncode == 0
     assert (project / SOURCE).read_bytes() == broken
+
+
+def test_without_bubblewrap_the_example_names_the_command_that_asks_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(sys, "argv", ["coder.py", "project", TASK])
+    with pytest.raises(SystemExit, match="agency chat --workspace FOLDER --real-machine"):
+        runpy.run_path(str(ROOT / "examples/coder.py"), run_name="__main__")
