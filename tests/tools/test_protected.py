@@ -99,6 +99,16 @@ async def test_secrets_cannot_be_read_but_git_and_ordinary_files_can(make):
     assert [(await do("read", path)).text for path in ORDINARY] == ["plain"] * len(ORDINARY)
 
 
+async def test_a_token_in_a_remote_s_url_cannot_be_read(make, root):
+    (root / ".git/HEAD").write_text("ref: refs/heads/main")
+    (root / ".git/config").write_text("[remote]\nurl = https://me:hunter2@example.com/a.git")
+    do = make()
+    for path in (".git/config", "repo/config"):
+        assert "hunter2" not in (await do("read", path)).text
+    for path in (".", ".git"):
+        assert "hunter2" not in Files(root).search("example", path)
+
+
 async def test_only_ordinary_files_can_be_changed(make, root):
     do, before = make(), contents(root)
     for path in [*SECRETS, *READ_ONLY, *THROUGH_LINKS, "repo/config", ".git/new", ".agency/new"]:

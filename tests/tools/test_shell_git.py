@@ -61,6 +61,37 @@ async def test_status_and_history_show_no_secret(repo):
         assert await python.execute("import os; _ = os.system('git status --short')") == " M a.py"
 
 
+CREDENTIALS = {
+    "remote.origin.url": "https://me:s3cr3t@example.com/a.git",
+    "url.https://s3cr3t@example.com/.insteadOf": "git@example.com:",
+    "http.https://example.com/.extraheader": "AUTHORIZATION: basic s3cr3t",
+    "credential.helper": "!f() { echo password=s3cr3t; }; f",
+}
+
+
+@pytest.mark.parametrize("setting", CREDENTIALS)
+async def test_git_works_without_the_credentials_in_its_config(repo, tmp_path, setting):
+    git(repo, "config", setting, CREDENTIALS[setting])
+    git(repo, "worktree", "add", tree := tmp_path / "tree")
+    (module := repo / ".git/modules/libs/one").mkdir(parents=True)
+    shutil.copy(repo / ".git/config", module)
+    for workspace in (repo, tree):
+        command = f"git config --list; cat {repo}/.git/config {module}/config; git status --short; echo end"
+        shown = await run(workspace, command)
+        assert ("core.bare=false" in shown, shown.endswith("end"), "s3cr3t" in shown) == (True, True, False)
+    assert "s3cr3t" in (repo / ".git/config").read_text()
+
+
+async def test_a_running_interpreter_cannot_read_a_credential_that_is_added_later(repo):
+    async with Python(workspace=repo) as python:
+        assert "[core]" in await python.execute("print(open('.git/config').read())")
+        for secret in ("s3cr3t", "s3cr3t-2"):
+            git(repo, "config", "remote.origin.url", f"https://{secret}@example.com/a.git")
+            assert "url = https://example.com/a.git" in await python.execute(
+                "print(open('.git/config').read())"
+            )
+
+
 async def test_a_failure_says_when_the_repository_is_above_the_workspace(repo):
     assert "repository begins above the workspace" in await run(repo / "my app", "git status")
     assert "above the workspace" not in await run(repo, "cd /tmp; git status")

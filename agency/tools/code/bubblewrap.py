@@ -1,16 +1,20 @@
 """The bubblewrap command that isolates the code of `Python` and `Bash`."""
 
+import atexit
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from agency._runtime.threads import in_thread
+from agency._storage.files import overwrite
 from agency.errors import ToolError
 from agency.tools.code.installed import installed_in, runtime_paths
 from agency.tools.code.process import Process
@@ -70,7 +74,8 @@ class Isolation:
         """
         if (workspace := self._watched) is None:
             return await call(None)
-        survey = await in_thread(lambda: Survey(workspace, [path.resolve() for path in runtime_paths()]))
+        installed = (path.resolve() for path in runtime_paths())
+        survey = await in_thread(lambda: Survey(workspace, installed, self._repository))
         try:
             output = await call(survey)
         except ToolError as error:
@@ -86,7 +91,7 @@ def covers(process: Process, survey: Survey) -> bool:
 
     The kernel is asked, since it drops the mount on a file that an editor replaces.
     """
-    if not (needed := _outermost(survey.levels)):
+    if not (needed := [*_outermost(survey.levels), *survey.git_configs]):
         return True
     try:
         _, inside, *_ = process.descendants()  # The first is the part of bubblewrap that stays outside.
@@ -169,7 +174,25 @@ def _mounts(readable: Mapping[Path, Path], workspace: Path | None, survey: Surve
             words += ["--tmpfs", str(path), "--remount-ro", str(path)]
         else:  # The mount allows no devices, so opening the file is refused.
             words += ["--ro-bind", os.devnull, str(path)]
+    # Git does not run without its config, so it gets a copy with no credentials.
+    for path, text in ({} if survey is None else survey.git_configs).items():
+        words += ["--ro-bind", str(_file_with(text)), str(path)]
     return words
+
+
+def _file_with(text: bytes) -> Path:
+    """Return a file with this text, which lasts until the program ends."""
+    path = _scratch_folder() / hashlib.sha256(text).hexdigest()
+    if not path.exists():
+        overwrite(path, text)
+    return path
+
+
+@cache
+def _scratch_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="agency-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _outermost(levels: dict[Path, Level]) -> dict[Path, Level]:

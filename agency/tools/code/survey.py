@@ -14,14 +14,26 @@ from pathlib import Path
 
 from agency.tools.code.installed import venvs_in
 from agency.tools.files import no_links
+from agency.tools.files.git_config import configs_in, without_credentials
 from agency.tools.files.protected import SET_ASIDE, Level, find, level_of, target_of
 
 logger = logging.getLogger(__name__)
 
 
 class Survey:
-    def __init__(self, root: Path, installed: Iterable[Path]) -> None:
-        """`installed` are the folders of Python and its packages. They are large, and read-only anyway."""
+    """A workspace's protected paths.
+
+    Args:
+        root: The workspace.
+        installed: The folders of Python and its packages. They are large, and read-only anyway.
+        repositories: The `.git` folders outside the workspace that the code can read.
+
+    Attributes:
+        levels: The protection of each path.
+        git_configs: For each Git config that has credentials, its text without them.
+    """
+
+    def __init__(self, root: Path, installed: Iterable[Path], repositories: Iterable[Path] = ()) -> None:
         self._root = root
         self._skip = {str(folder) for folder in installed}
         self._found = find(root, skip=self._skip)
@@ -36,6 +48,14 @@ class Survey:
                 self._missing_targets.append(target)
             elif not os.path.islink(target):  # A loop of links ends in a link.
                 self.levels[target] = max(level, self.levels.get(target, Level.OPEN))
+        read_only = [path for path, level in self.levels.items() if level is Level.READ_ONLY]
+        folders = [*repositories, *(path for path in read_only if os.path.exists(path / "HEAD"))]
+        self.git_configs = {
+            config: text
+            for folder in folders
+            for config in configs_in(folder)
+            if (text := without_credentials(config)) is not None
+        }
 
     @property
     def links(self) -> list[Path]:

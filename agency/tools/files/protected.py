@@ -1,7 +1,8 @@
 """The parts of a workspace that confined tools leave alone.
 
-`.env` files and `.agency` are hidden: they can be neither read nor changed. `.git` and MCP configs are
-read-only, since their hooks and commands run outside any confinement. Only names below the workspace count.
+`.env` files, `.agency` and a Git config with credentials are hidden: they can be neither read nor changed.
+`.git` and MCP configs are read-only, since their hooks and commands run outside any confinement. Only names
+below the workspace count.
 The Python and the packages that this program runs from are read-only too, as is the project's `.venv`.
 """
 
@@ -17,6 +18,7 @@ from typing import Literal
 
 from agency.tools.code.installed import installed_in, is_environment, venvs_in
 from agency.tools.files import no_links
+from agency.tools.files.git_config import without_credentials
 
 Use = Literal["read", "write", "remove"]  # To move something is to remove it from its place.
 
@@ -41,6 +43,8 @@ def level_of(path: Path) -> Level:
     name = _canonical(path.name)
     if name in _READ_ONLY:
         return Level.READ_ONLY
+    if name == "config" and ".git" in map(_canonical, path.parts):
+        return Level.OPEN if without_credentials(path) is None else Level.HIDDEN
     if not _HIDDEN.fullmatch(name) or _TEMPLATE.fullmatch(name):
         return Level.OPEN
     if name.startswith(".env") and not os.path.islink(path):
@@ -140,9 +144,8 @@ class Guard:
         if self._allow_protected:
             return list(names)
         targets = self._hidden_targets(folder)
-        hidden = {
-            name for name in names if _canonical(name)[:1] == "." and level_of(folder / name) is Level.HIDDEN
-        }
+        suspects = [name for name in names if _canonical(name).startswith((".", "config"))]
+        hidden = {name for name in suspects if level_of(folder / name) is Level.HIDDEN}
         return [
             name
             for name in names
