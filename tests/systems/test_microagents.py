@@ -103,6 +103,21 @@ async def test_a_follow_up_knows_the_calls_of_a_run_that_was_cut_short():
     assert "Ran pay: Al\nResult: Receipt 77." in prompts(client)[-1]
 
 
+async def test_a_follow_up_knows_every_call_even_if_their_results_are_too_long_to_quote():
+    def pay(payee: str) -> str:
+        return "Receipt. " * 200
+
+    payments = [filled(action="pay", input=payee) for payee in ("Al", "Bo", "Cy")]
+    cast = Cast([delegate("pay"), answer("Paid.")], pay_0=[*payments, AuthError("No.")])
+    agent, client = scripted(default=cast, tools=[pay])
+    team = Microagents(agent, embedder=Words(), starters=False, context_chars=2000)
+    with pytest.raises(AuthError):
+        await team.run("Pay them.")
+    outcome = await team.run("Try again.")
+    assert re.findall(r"Ran pay: (\w+)", prompts(client)[-1]) == ["Al", "Bo", "Cy"]
+    assert of_kind(outcome, "shortened") == []
+
+
 @pytest.mark.parametrize("heeds", [True, False])
 async def test_instructions_that_were_cut_are_asked_for_again_and_never_kept(heeds):
     cast = Cast([delegate("add"), answer("Five.")], add_0=[answer("5")])
