@@ -34,7 +34,7 @@ from agency import (
 from agency.cli._main import parse_arguments
 from agency.cli._map.workflow import MapRows
 from agency.cli._places import task_table
-from agency.cli._web.conversations import open_chats
+from agency.cli._web.chats import open_chats
 from agency.providers import OpenAI
 from agency.systems import Microagents, TaskLoop
 from agency.tables._sent import SentRows

@@ -8,7 +8,7 @@ import pytest
 from agency import Event
 from agency.cli import TerminalView
 from agency.cli._main import parse_arguments
-from agency.cli._web.conversations import open_chats
+from agency.cli._web.chats import open_chats
 
 from support.commands import run_agency
 from support.helpers import calling

@@ -18,8 +18,8 @@ from agency._conversations.tables import SqliteTables
 from agency._storage.database import Database
 from agency.cli._main import parse_arguments
 from agency.cli._web.app import make_app
+from agency.cli._web.chats import open_chats
 from agency.cli._web.conversation import Conversation
-from agency.cli._web.conversations import open_chats
 from agency.cli._web.guard import Guard
 from agency.cli._web.store import Store
 from agency.testing import ScriptedClient

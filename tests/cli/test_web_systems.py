@@ -12,7 +12,7 @@ from agency import Agent, BusyError, Event, Tool
 from agency.cli._main import parse_arguments
 from agency.cli._web import histories, systems
 from agency.cli._web.attachments import Upload
-from agency.cli._web.conversations import open_chats
+from agency.cli._web.chats import open_chats
 from agency.cli._web.panels import panel
 from agency.cli._web.stored import delete_item, stored_items
 from agency.testing import Fault, ScriptedClient

@@ -28,7 +28,7 @@ async def run(arguments: argparse.Namespace) -> int:
     uvicorn = import_extra("uvicorn", extra="web", feature="The web page")
 
     from agency.cli._web.app import make_app
-    from agency.cli._web.conversations import open_chats
+    from agency.cli._web.chats import open_chats
     from agency.cli._web.guard import Guard, stored_token
     from agency.cli._web.store import locked_folder
 

@@ -22,8 +22,8 @@ from agency import AgencyError, Decline, ToolError
 from agency._runtime.threads import in_thread
 from agency._util.text import digest, fix_surrogates
 from agency.cli._web.attachments import Upload
+from agency.cli._web.chats import Chats, NotFound
 from agency.cli._web.conversation import Entry
-from agency.cli._web.conversations import Chats, NotFound
 from agency.cli._web.guard import Guard
 from agency.cli._web.html import draw
 from agency.cli._web.panels import panel
