@@ -10,7 +10,7 @@ from agency import Agent, Client, Logged
 from agency._calls.attempt import Attempt
 from agency._calls.recorder import Recorder
 from agency._calls.scope import recorded, recorders_around
-from agency.cli._paths import real_path, tools_can_read
+from agency.cli._paths import resolve_user_path, tools_can_read
 from agency.tools import Bash, Files, Python
 from agency.wrappers.logged.calls import logged_call
 from agency.wrappers.logged.writer import Writer
@@ -55,12 +55,12 @@ class _AllCalls(Recorder):
 
 def refuse_other_uses(arguments: argparse.Namespace) -> None:
     """Raise if the command would also read or write the log as one of its inputs or outputs."""
-    log = real_path(arguments.log)
+    log = resolve_user_path(arguments.log)
     for name, value in vars(arguments).items():
         for path in value if isinstance(value, list) else [value]:
             if name == "log" or not isinstance(path, Path):
                 continue
-            if log == (other := real_path(path)):
+            if log == (other := resolve_user_path(path)):
                 raise ValueError(f"The command already uses {path}. Give --log a file of its own.")
             # A folder of documents is read without its hidden files.
             if log.is_relative_to(other) and "/." not in f"/{log.relative_to(other).as_posix()}":

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from agency import AgencyError, Tool
 from agency._util.checks import import_extra
 from agency._util.headers import checked_headers
-from agency.cli._paths import real_path
+from agency.cli._paths import resolve_user_path
 from agency.tools.files.protected import Guard
 from agency.tools.mcp.tool import open_servers
 
@@ -39,7 +39,7 @@ def start_folders(arguments: argparse.Namespace) -> list[str | Path]:
 
 def refuse_configs_in_reach(arguments: argparse.Namespace, workspace: str | Path) -> None:
     """A config that confined tools can change would let a model choose what the next run starts."""
-    root = real_path(workspace)
+    root = resolve_user_path(workspace)
     for config in filter(_is_config, arguments.mcp):
         named = Path(config).expanduser().absolute()
         # A tool could also replace a link on the way to the config, so each is tried unresolved.

@@ -3,15 +3,16 @@
 import os
 from pathlib import Path
 
+from agency.tools.files.no_links import real_path
 from agency.tools.files.protected import Guard
 
 
-def real_path(path: str | os.PathLike[str]) -> Path:
-    """Unlike `Path.resolve`, this does not raise for a loop of links."""
-    return Path(os.path.realpath(os.path.expanduser(path)))
+def resolve_user_path(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading `~`, and follow every link."""
+    return real_path(Path(os.path.expanduser(path)))
 
 
 def tools_can_read(file: str | os.PathLike[str], workspace: str | os.PathLike[str]) -> bool:
     """Whether confined tools that work in this folder could read the file."""
-    path, root = real_path(file), real_path(workspace)
+    path, root = resolve_user_path(file), resolve_user_path(workspace)
     return path.is_relative_to(root) and Guard(root, allow_protected=False).may_read(path)

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from agency.cli._options import STATE_FOLDER, setting
-from agency.cli._paths import real_path, tools_can_read
+from agency.cli._paths import resolve_user_path, tools_can_read
 from agency.cli._prompt import read_answer
 from agency.cli._script import note
 from agency.cli._undo.files import Skipped, children, is_within, walk
@@ -32,7 +32,7 @@ _SIGNS_OF_PACKAGES = {
 
 def real_roots(folders: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Return these folders' real paths, without any that is inside another."""
-    paths = {str(real_path(folder)) for folder in folders}
+    paths = {str(resolve_user_path(folder)) for folder in folders}
     return sorted(path for path in paths if not any(is_within(path, other) for other in paths - {path}))
 
 
@@ -42,7 +42,7 @@ async def choose_skipped(roots: Sequence[str], arguments: argparse.Namespace) ->
     database, history = _database(arguments), getattr(arguments, "history", None)
     cache = arguments.cache and os.path.join(arguments.cache, "cache.db")
     stores = [database, history, cache, arguments.log]
-    own = [str(real_path(path)) for path in stores if path]
+    own = [str(resolve_user_path(path)) for path in stores if path]
     paths = {os.path.realpath(STATE_FOLDER), *(path + suffix for path in own for suffix in _BESIDE_A_STORE)}
     names: frozenset[str] = frozenset()
     if not (arguments.real_machine or arguments.mcp or arguments.allow_protected):

@@ -24,6 +24,7 @@ from agency.cli._undo.record import HEARTBEAT_SECONDS, Record, Step
 from agency.cli._undo.report import summary
 from agency.cli._undo.store import Store
 from agency.tools import Files
+from agency.tools.files.tool import READ_ONLY_ACTIONS
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class Watcher:
         """Return the tool, with a copy made before each call that could change a file."""
 
         async def run(**arguments: Any) -> Any:
-            only_reads = isinstance(tool, Files) and arguments["action"] in ("read", "list", "search")
+            only_reads = isinstance(tool, Files) and arguments["action"] in READ_ONLY_ACTIONS
             if isinstance(tool, Files) and not only_reads:
                 self._include(tool._root / arguments.get("path", "."))  # noqa: SLF001
             async with nullcontext() if only_reads else self._call():

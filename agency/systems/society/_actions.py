@@ -16,6 +16,7 @@ from agency.systems.society._store import SocietyStore
 from agency.tools import Files, Python, Sandbox, Skills
 from agency.tools._results import as_text
 from agency.tools.code.functions import functions_of
+from agency.tools.files.tool import READ_ONLY_ACTIONS
 from agency.tools.tool import FunctionTool, as_name
 
 MOST_CALLS = 4  # In one step of a plan.
@@ -158,7 +159,7 @@ def _only_reads(tool: Tool, arguments: str) -> bool:
         return False  # `dataclasses.replace` can give a tool of any class another `run`.
     if type(tool) is Files:
         effective, _ = tool._effective_arguments(arguments)  # noqa: SLF001
-        return (parse_arguments(effective) or {}).get("action") in ("read", "list", "search")
+        return (parse_arguments(effective) or {}).get("action") in READ_ONLY_ACTIONS
     if type(tool) is Sandbox or type(tool) is Python:
         return not tool.has_side_effects and not functions_of(tool)
     return type(tool) is Skills

@@ -14,6 +14,7 @@ from agency.systems.tasks._quoting import Quote, size
 from agency.tools import Files
 from agency.tools._long_results import whole_of
 from agency.tools.files.seen import seeing
+from agency.tools.files.tool import READ_ONLY_ACTIONS
 
 LEAST_CHARS_A_READING = 400  # A few passages of some readings are of more use than scraps of all.
 
@@ -119,6 +120,6 @@ async def _check(reading: Reading, files: Files | None) -> Checked:
 def _only_reads(reading: Reading) -> bool:
     with suppress(ValueError, RecursionError):
         match json.loads(reading.arguments):
-            case {"action": "read" | "list" | "search"}:
+            case {"action": action} if action in READ_ONLY_ACTIONS:
                 return reading.ran_as_written
     return False

@@ -19,6 +19,8 @@ from agency.tools.files.text_files import LARGEST
 from agency.tools.files.walk import Walk
 from agency.tools.tool import FunctionTool
 
+READ_ONLY_ACTIONS = ("read", "list", "search")
+
 _PDFS = PdfCache()
 # Threads that read PDFs share one core. Hundreds would all time out together.
 _THREADS = ConcurrencyLimit(8)
