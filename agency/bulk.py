@@ -111,7 +111,7 @@ def each(
     options.pop("sample", None)
     client = agent.fork(**options).config.client
     if concurrency is None:
-        is_batched = any(backend.is_batched for backend in describe(client).backends)
+        is_batched = describe(client).has_batches
         concurrency = BATCH_CONCURRENCY if is_batched else CONCURRENCY
     check_count("concurrency", concurrency)
 

@@ -165,6 +165,10 @@ class Stack(NamedTuple):
     def backends(self) -> tuple[Backend, ...]:
         return (self.backend, *self.fallbacks)
 
+    @property
+    def has_batches(self) -> bool:
+        return any(backend.is_batched for backend in self.backends)
+
 
 def describe(client: object) -> Stack:
     """Return a client's `_stack`. A user's class has none, so its `endpoint` or its `client` is read."""

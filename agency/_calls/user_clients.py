@@ -80,7 +80,7 @@ class RecordingClient:
 async def _complete_with_users_client(client: Client, request: Request) -> Reply:
     stack, experience, limits = describe(client), experience_of(client), current_scope().limits
     # A cache hit or a stored batch is free, so no stand-in may be refused or kept waiting for it.
-    may_be_free = stack.cache_rejecters or any(backend.is_batched for backend in stack.backends)
+    may_be_free = stack.cache_rejecters or stack.has_batches
     if stack.has_ours and (not limits or (may_be_free and not experience.has_asked_a_model)):
         return await _run(client, request, UserCall(request.messages, limits, may_be_provider=False), stack)
 

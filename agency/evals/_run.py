@@ -170,4 +170,4 @@ async def _for_each(items: Sequence[T], work: Callable[[T], Awaitable[None]], at
 
 
 def _is_batched(agent: Answerer) -> bool:
-    return isinstance(agent, Agent) and any(one.is_batched for one in describe(agent.config.client).backends)
+    return isinstance(agent, Agent) and describe(agent.config.client).has_batches

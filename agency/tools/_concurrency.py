@@ -1,11 +1,11 @@
 """A limit on the calls of a tool that run at once. A batch's replies can wake thousands of turns together."""
 
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
 from agency._runtime.event_loops import restore
+from agency._runtime.open_files import most_at_once
 from agency._runtime.semaphore import FairSemaphore
 from agency._runtime.workflows import in_workflow
 
@@ -29,14 +29,7 @@ class ConcurrencyLimit:
 
     @property
     def count(self) -> int:
-        if sys.platform == "win32":
-            return self._most
-        import resource
-
-        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if files == resource.RLIM_INFINITY:
-            return self._most
-        return max(1, min(self._most, files // _OPEN_FILES_PER_SLOT))
+        return most_at_once(self._most, files_each=_OPEN_FILES_PER_SLOT)
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:

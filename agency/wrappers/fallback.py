@@ -45,7 +45,7 @@ class Fallback(Wrapper):
                 raise ValueError(f"{other!r} needs a model of its own: a fallback is not sent the request's.")
         self.fallbacks = others
         self._choices = [_Choice(each, position, cooldown) for position, each in enumerate((client, *others))]
-        self._may_have_batches = any(backend.is_batched for backend in self._stack.backends)
+        self._may_have_batches = self._stack.has_batches
 
     @property
     def _stack(self) -> Stack:

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import json
 import os
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -15,6 +14,7 @@ from agency._calls.attempt import Attempt
 from agency._calls.backend import Backend
 from agency._calls.prices import Prices
 from agency._runtime.event_loops import PerLoop
+from agency._runtime.open_files import most_at_once
 from agency._util.checks import check_number
 from agency.client import Reply, Request
 from agency.errors import AuthError
@@ -164,12 +164,7 @@ class Hosted(Provider):
 
 def max_connections() -> int:
     """A thousand, or half of the files that this process may open if that is fewer."""
-    if sys.platform == "win32":
-        return 1000
-    import resource
-
-    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 1000 if files == resource.RLIM_INFINITY else min(1000, files // 2)
+    return most_at_once(1000, files_each=2)
 
 
 def _cloud_of(sdk_client: object) -> str:
