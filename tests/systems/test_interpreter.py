@@ -249,7 +249,7 @@ async def test_optimising_refuses_what_would_give_false_figures():
 @pytest.mark.slow
 def test_the_command_takes_answers_from_the_user_and_writes_the_trace(tmp_path):
     with FakeServer(NO, "For how many?", "Cook for twelve", YES, "Stew.") as server:
-        flags = ["--model", "openai:m", "--base-url", server.url, "--no-simulate-user", "--trace", "t.txt"]
+        flags = ["--model", "openai:m", "--base-url", server.url, "--trace", "t.txt"]
         done = run_python(
             "-m", "agency", "program", "run", str(EXAMPLE), "Cook", *flags, stdin="Zwölf\n", cwd=tmp_path
         )

@@ -34,7 +34,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("objective", nargs="*", help="what to achieve (default: what is piped in)")
     parser.add_argument(
         "--simulate-user",
-        action=argparse.BooleanOptionalAction,
+        action="store_true",
         help="let the model answer the program's questions in your place",
     )
     parser.add_argument("--optimization", metavar="FILE", help="examples that optimising saved")
