@@ -82,7 +82,9 @@ def test_fruit_is_reserved_only_after_a_yes(pasted, monkeypatch, answer, pears):
 
 
 @pytest.mark.integration
-def test_the_local_model_asks_to_reserve(pasted, model_folder):
+def test_the_local_model_asks_to_reserve(pasted, model_folder, monkeypatch):
+    # The date is in ReAct's prompt, and any change to a prompt may change what a tiny model does.
+    monkeypatch.setattr("agency.systems._run._today", lambda: "Thursday, 2026-12-31")
     shelves = titled_blocks(TUTORIAL)["approve.py prints"].splitlines()[1]
     question, _, rest = pasted.run_file(["approve.py"], stdin="n\n").out.partition("? (y/n) ")
     assert question.startswith("Allow reserve {")
