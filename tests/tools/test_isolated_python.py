@@ -245,6 +245,17 @@ async def test_a_limit_on_all_the_processes_stops_them_and_is_named(code, cause,
         assert await python.execute("1 + 1") == "2"
 
 
+async def test_a_pool_of_processes_runs_a_function_that_the_code_defines():
+    code = """
+from concurrent.futures import ProcessPoolExecutor
+def square(x): return x * x
+with ProcessPoolExecutor(2) as pool:
+    print(list(pool.map(square, [2, 3])))
+"""
+    async with isolated() as python:
+        assert await python.execute(code) == "[4, 9]"
+
+
 async def test_forks_are_not_charged_for_the_memory_that_they_share():
     code = """
 import multiprocessing, time

@@ -80,6 +80,14 @@ def set_limit(name: str, limit: int) -> None:
     resource.setrlimit(kind, (limit, limit))
 
 
+def fork_workers() -> None:
+    """Only a forked worker has the functions that the code defines. From 3.14, that is not the default."""
+    if sys.platform == "linux" and sys.version_info >= (3, 14):
+        import multiprocessing
+
+        multiprocessing.set_start_method("fork")
+
+
 def run(code: str, names: dict[str, Any], imports: "FreshImports") -> str:
     """Return the traceback if the code fails. It runs by statements, as one may edit what the next uses."""
     try:
@@ -133,6 +141,7 @@ def main() -> None:
     sys.modules["__main__"] = ModuleType("__main__")  # Where unittest and pickle look for what code defines.
     names = vars(sys.modules["__main__"])
     names.update({name: host.function(name) for name in functions})
+    fork_workers()
 
     sys.path.insert(0, FOLDER)
     imports = importlib.import_module("fresh_imports").FreshImports(os.getcwd(), names)
