@@ -162,7 +162,7 @@ class RowWriter:
         if self._checksum.was_edited():
             path = self._output.path
             logger.warning(
-                f"{path} is not as this job left it. It is written anew from the input and the answers, "
+                f"{path} may have been edited. It is written anew from the input and the answers, "
                 f"and the file as it was is kept in {back_up(path, path)}."
             )
         self._output.columns.fields.widen_to_fit(record.get("value") for record in self._plan.records())
