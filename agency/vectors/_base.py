@@ -76,7 +76,8 @@ class Store(ABC):
         """Remove records. An id that is not there is ignored."""
         if isinstance(ids, str):  # Each of its characters would be taken for an id.
             raise TypeError(f"delete takes a list of ids, even for one: delete([{ids!r}]).")
-        await self._delete(scope, list(ids))
+        if unwanted := list(ids):
+            await self._delete(scope, unwanted)
 
     async def _add_batch(self, scope: str, records: list[Record]) -> None:
         stored = {record.id: _content(record) for record in await self._get(scope, [r.id for r in records])}

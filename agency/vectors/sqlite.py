@@ -56,6 +56,7 @@ class SQLiteStore(Store):
 
     async def _delete(self, scope: str, ids: Sequence[str]) -> None:
         await self._database.execute_many(_DELETE, [(scope, id) for id in ids])
+        await self._database.erase_deleted()
 
     async def _signature(self) -> tuple[str, int] | None:
         return await self._database.read(_read_signature)

@@ -72,6 +72,13 @@ async def test_one_id_in_place_of_a_list_deletes_nothing(opened):
     assert sorted(ids(await store.records())) == ["1", "12", "2"]
 
 
+async def test_a_deleted_text_is_in_none_of_sqlites_files(tmp_path):
+    store = SQLiteStore(tmp_path / "vectors", embedder=Words())
+    await store.add([Record("a", "one"), Record("b", "the safe's number")])
+    await store.delete(["b"])
+    assert [file.name for file in tmp_path.iterdir() if b"safe's" in file.read_bytes()] == []
+
+
 async def test_a_store_sees_what_another_adds_and_removes(opened):
     reader, writer = opened(), opened()
     assert await reader.search("one") == []
