@@ -11,6 +11,8 @@ import pytest
 
 from agency.systems import Microagents
 from agency.systems.microagents._code import NotReusable, reusable_code
+from agency.systems.microagents._purposes import Purposes
+from agency.systems.microagents._store import Microagent, MicroagentStore
 from agency.testing import FakeServer
 from agency.tools import Sandbox
 
@@ -151,6 +153,15 @@ async def test_a_deleted_agent_leaves_none_of_its_requests_values_on_disk(team, 
     [agent] = await system.agents()
     assert "Ms Private" in agent.code
     await system.delete(agent.id)
+    assert [file.name for file in tmp_path.glob("a.db*") if b"Ms Private" in file.read_bytes()] == []
+
+
+async def test_a_deleted_agents_purpose_is_in_no_file(tmp_path):
+    purposes = ["write to Ms Private", "add numbers"]
+    store = MicroagentStore(tmp_path / "a.db")
+    await store.add(Microagent(id=purpose[:3], purpose=purpose, prompt="") for purpose in purposes)
+    await Purposes(tmp_path / "a.db", Words()).nearest("write a letter", purposes)
+    await store.delete("wri")
     assert [file.name for file in tmp_path.glob("a.db*") if b"Ms Private" in file.read_bytes()] == []
 
 

@@ -137,6 +137,9 @@ class MicroagentStore:
         def delete(connection: sqlite3.Connection) -> None:
             connection.execute(_DELETE, (id,))
             connection.execute("DELETE FROM microagent_code WHERE id NOT IN (SELECT id FROM microagents)")
+            # `Purposes` adds its table to the same file, unless the agents are in memory.
+            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'purposes'").fetchall():
+                connection.execute("DELETE FROM purposes WHERE text NOT IN (SELECT purpose FROM microagents)")
 
         await self._database.write(delete)
         await self._database.erase_deleted()  # An agent's code and last request may hold a user's data.
