@@ -57,11 +57,16 @@ def pieces_for(question):
     return [f"{question}.{n} " for n in range(4)]
 
 
+def is_held(question):
+    """Whether the server leaves its reply unfinished, so that the turn is cancelled with a call in flight."""
+    return random.Random(f"hold {question}").random() < 0.15
+
+
 class Model:
     """Answers each question in its own words. Its faults are seeded by the question and the attempt."""
 
     def __init__(self):
-        self.attempts, self.faults, self.answered = Counter(), 0, {}
+        self.attempts, self.faults, self.held, self.answered = Counter(), 0, 0, {}
 
     def __call__(self, received):
         last = json.dumps((received.body.get("messages") or received.body["input"])[-1])
@@ -74,6 +79,9 @@ class Model:
             if wants_tool
             else pieces_for(question[1:])
         )
+        if question.startswith("q") and is_held(question):
+            self.held += 1
+            return [*step[: rng.randrange(len(step))], Fault.stall()]
         if rng.random() >= 0.3:
             self.answered[received.body["number"]] = received.body["model"]
             return step
@@ -122,6 +130,7 @@ def check_the_records(records, server, model, failures, spent):
     assert sum(record.usd for record in records) == pytest.approx(spent.usd, rel=1e-9)
     assert spent.calls == len(calls)
     assert len(set(delivered)) > 1
+    assert len(cancelled) >= TURNS // 30
     print(f"{len(calls)} attempts, {len(cancelled)} cancelled; ${spent.usd:.6f}, ${billed:.6f} reported")
 
 
@@ -130,7 +139,7 @@ async def look_up(key: str):
     return f"r{key}"
 
 
-async def converse(number, client, outcomes, records):
+async def converse(number, client, model, outcomes, records):
     # Pairs of agents ask the same questions, so that the cache has hits and merges calls.
     agent = Agent("a", client=client, tools=[look_up], memory=BufferMemory(6), max_tokens=MAX_TOKENS)
     rng = random.Random(number)
@@ -138,8 +147,14 @@ async def converse(number, client, outcomes, records):
         question, heard = f"{number // 2}-{turn}", []
         whole, streamed = "".join(pieces_for(question)), rng.random() < 0.5
         agent.listen(f"q{question}")
+        attempts = model.attempts[f"q{question}"]
         task = asyncio.create_task(agent.respond(stream=heard.append if streamed else None))
-        if rng.random() < 0.05:
+        if is_held(f"q{question}"):
+            while model.attempts[f"q{question}"] == attempts and not task.done():
+                await asyncio.sleep(0.005)
+            await asyncio.sleep(rng.random() * 0.05)
+            task.cancel()
+        elif rng.random() < 0.05:  # Most of these turns are still waiting for the cache or for a limit.
             await asyncio.sleep(rng.random() * 0.05)
             task.cancel()
         await asyncio.wait([task])
@@ -184,7 +199,7 @@ async def test_soak(tmp_path, caplog, monkeypatch):
         chain = Fallback(*map(guarded, PRICES))
         stack = Traced(Cached(chain, DiskCache(tmp_path / "cache")), tracer_provider=TracerProvider())
         async with stack:
-            await asyncio.gather(*(converse(number, stack, outcomes, records) for number in range(AGENTS)))
+            await asyncio.gather(*(converse(n, stack, model, outcomes, records) for n in range(AGENTS)))
             await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
             # Idle connections lapse by themselves within seconds; one that was leaked would stay.
             await until(lambda: server.connections == 0)
@@ -199,7 +214,7 @@ async def test_soak(tmp_path, caplog, monkeypatch):
     print(
         f"{dict(outcomes)}; {model.faults} faults in {len(server.requests)} requests; {len(replies)} entries"
     )
-    assert 0.25 < model.faults / len(server.requests) < 0.35
+    assert 0.25 < model.faults / (len(server.requests) - model.held) < 0.35
     assert all(outcomes[kind] for kind in ("cancelled", "broken after text", "from the cache"))
     assert outcomes["succeeded"] / (outcomes["succeeded"] + outcomes["failed"]) >= 0.99
     assert not caplog.records
