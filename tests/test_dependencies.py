@@ -30,6 +30,7 @@ NEEDED_BUT_NOT_IMPORTED = {
 }
 # These are imported only for a frame that the user has made with them.
 THE_USERS_OWN = {"pandas", "polars"}
+STANDARD_LIBRARY = sys.stdlib_module_names | {"annotationlib"}  # Python 3.14 added that module.
 
 
 def modules_of(requirements):
@@ -55,7 +56,7 @@ def imports():
 @pytest.mark.slow
 def test_what_is_imported_is_what_is_declared():
     found = {(module.partition(".")[0], extra) for module, extra in imports()}
-    imported = {module for module, _ in found} - sys.stdlib_module_names - {"agency"}
+    imported = {module for module, _ in found} - STANDARD_LIBRARY - {"agency"}
     declared = modules_of(PROJECT["dependencies"]).union(*map(modules_of, EXTRAS.values()))
     assert imported - THE_USERS_OWN == declared - NEEDED_BUT_NOT_IMPORTED
     assert [

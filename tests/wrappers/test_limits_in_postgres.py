@@ -18,7 +18,7 @@ from agency import (
     Usage,
     spending,
 )
-from agency._storage.postgres import Postgres
+from agency._storage.postgres import CONNECT_TIMEOUT, Postgres
 from agency.testing import ScriptedClient
 from agency.wrappers.limits.databases import PostgresDatabase
 
@@ -94,7 +94,7 @@ async def test_after_a_timeout_the_calls_that_wait_fail_at_once(postgres_url, mo
 
     def time_out(*_):
         tries.append(1)
-        monkeypatch.setattr(time, "monotonic", lambda: start + 5)
+        monkeypatch.setattr(time, "monotonic", lambda: start + CONNECT_TIMEOUT)
         raise TransientError("connection timeout expired")
 
     start = monotonic()
@@ -106,7 +106,8 @@ async def test_after_a_timeout_the_calls_that_wait_fail_at_once(postgres_url, mo
                 database.update(["a"], lambda *_: "text")
         assert len(tries) == 1
         monkeypatch.undo()
-        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 9)
+        # The store is tried again after the timeout, and a rest of the same length.
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 2 * CONNECT_TIMEOUT)
         database.update(["a"], lambda *_: "text")
         assert database.read_all("") == {"a": "text"}
 
